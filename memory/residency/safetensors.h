@@ -1,0 +1,30 @@
+#ifndef FERRY_MEMORY_RESIDENCY_SAFETENSORS_H_
+#define FERRY_MEMORY_RESIDENCY_SAFETENSORS_H_
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "ferry/memory/pinned_pool.h"
+#include "ferry/memory/residency/weight_tree.h"
+
+namespace ferry {
+
+struct Checkpoint {
+  // Each in an aligned pinned storage of its own, in the files' order.
+  std::vector<NamedTensor> tensors;
+  // Each tensor's dtype as its file spells it; see SafetensorsHeader::Entry.
+  std::vector<std::string> dtypes;
+  std::map<std::string, std::string> metadata;
+};
+
+// Reads a checkpoint straight into pinned memory, on several threads. `path` is
+// a safetensors file, the index of a sharded checkpoint, or a folder with one
+// of either. All headers are checked before any memory is taken. Blocks.
+absl::StatusOr<Checkpoint> LoadSafetensors(PinnedPool& pool,
+                                           const std::string& path);
+
+}  // namespace ferry
+
+#endif  // FERRY_MEMORY_RESIDENCY_SAFETENSORS_H_
