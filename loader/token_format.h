@@ -1,0 +1,30 @@
+#ifndef FERRY_LOADER_TOKEN_FORMAT_H_
+#define FERRY_LOADER_TOKEN_FORMAT_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace ferry {
+
+// How a file holds its tokens. The numbers are part of the C ABI.
+enum class TokenFormat : uint8_t {
+  kAuto = 0,      // Detected from content. The raw formats cannot be.
+  kLlmc = 1,      // llm.c and modded-nanogpt shards, GPT-2's or Llama 3's.
+  kRaw16 = 2,     // uint16 with no header, as nanoGPT writes.
+  kRaw32 = 3,     // uint32 with no header.
+  kNpy = 4,       // A one-dimensional NumPy array of integers.
+  kMegatron = 5,  // An .idx and .bin pair.
+  kText = 6,      // Any file, one token for each byte.
+};
+
+// "auto", "llmc", "raw16", "raw32", "npy", "megatron" or "text".
+absl::string_view TokenFormatName(TokenFormat format);
+
+// Reads those names in any letter case. An empty name is kAuto.
+absl::StatusOr<TokenFormat> ParseTokenFormat(absl::string_view name);
+
+}  // namespace ferry
+
+#endif  // FERRY_LOADER_TOKEN_FORMAT_H_
