@@ -16,10 +16,11 @@ ROOT = Path(__file__).resolve().parents[2]
 CXX_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
 TORCH_PACKAGE = "runtime/torch/"
 IMPORTS_TORCH = re.compile(r"^\s*(import|from) (ferry|torch)\b", re.MULTILINE)
-# The first four would have Bazel download rule sets that it has built in; the
-# others would demand a section for every argument of a one-line docstring.
+# The native-* ones would have Bazel download what it has built in; the others
+# would demand a section for every argument of a one-line docstring.
 BUILDIFIER_WARNINGS = (
     "--warnings=-native-sh-binary,-native-sh-library,-native-sh-test,-native-py,"
+    "-native-cc-common,-native-cc-info,"
     "-function-docstring-args,-function-docstring-return"
 )
 
