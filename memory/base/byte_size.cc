@@ -77,7 +77,8 @@ absl::StatusOr<size_t> ParseByteSize(absl::string_view text) {
     fraction = TakeDigits(rest).substr(0, kMaxFractionDigits);
   }
   if (whole.empty() && fraction.empty()) {
-    return refuse("write a number and a unit, as in \"8GiB\", or \"unlimited\"");
+    return refuse(
+        "write a number and a unit, as in \"8GiB\", or \"unlimited\"");
   }
   const std::optional<size_t> unit =
       UnitSize(absl::StripLeadingAsciiWhitespace(rest));

@@ -20,17 +20,17 @@ inline absl::Status Annotate(const absl::Status& status,
 }  // namespace ferry
 
 // Returns from the enclosing function if the absl::Status is an error.
-#define FERRY_RETURN_IF_ERROR(...)                  \
-  do {                                              \
-    ::absl::Status ferry_status = (__VA_ARGS__);    \
-    if (!ferry_status.ok()) [[unlikely]] {          \
-      return ferry_status;                          \
-    }                                               \
+#define FERRY_RETURN_IF_ERROR(...)               \
+  do {                                           \
+    ::absl::Status ferry_status = (__VA_ARGS__); \
+    if (!ferry_status.ok()) [[unlikely]] {       \
+      return ferry_status;                       \
+    }                                            \
   } while (false)
 
 // Assigns the value of an absl::StatusOr to `lhs`, which may be a declaration,
 // or returns its error from the enclosing function.
-#define FERRY_ASSIGN_OR_RETURN(lhs, ...)                                       \
+#define FERRY_ASSIGN_OR_RETURN(lhs, ...)                                     \
   FERRY_INTERNAL_ASSIGN(FERRY_INTERNAL_CONCAT(ferry_result_, __LINE__), lhs, \
                         __VA_ARGS__)
 
