@@ -1,0 +1,195 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_SAVED_TENSORS_H_
+#define FERRY_AUTOGRAD_HOOKS_SAVED_TENSORS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "ferry/autograd_hooks/options.h"       // IWYU pragma: export
+#include "ferry/autograd_hooks/step_profile.h"  // IWYU pragma: export
+#include "ferry/memory/device/device.h"
+#include "ferry/memory/tensor.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry {
+
+namespace internal {
+class Policy;
+struct SavedView;
+struct RecipeHandle;
+}  // namespace internal
+
+// What Pack gives for a tensor. Drop it as soon as backward has used it: that
+// is what frees the bytes. Copies share one save. It may be dropped on any
+// thread, and may outlive its SavedTensors.
+class SavedTensor {
+ public:
+  SavedTensor() = default;
+  explicit operator bool() const { return view_ != nullptr; }
+  void Reset() { view_.reset(); }
+
+ private:
+  friend class SavedTensors;
+  std::shared_ptr<internal::SavedView> view_;
+};
+
+// A tensor as the policy identifies it.
+struct Savable {
+  Savable(const Tensor& tensor, uint64_t identity = 0)  // NOLINT(*-explicit-*)
+      : tensor(&tensor), identity(identity) {}
+
+  const Tensor* tensor;
+  // For a framework that wraps its memory anew at each save: a number that is
+  // the same exactly when the storage and its contents are, and is never
+  // reused. Zero means the Storage's own id and version.
+  uint64_t identity;
+};
+
+// Computes a recipe's outputs again from its inputs, by queuing work on
+// `stream`. Output i must have the bytes, and lie in a storage of the size and
+// at the offset, of the tensor given to Recipe::Produces(i). Outputs that were
+// not named may be empty. It runs inside Unpack with no lock held.
+using RecomputeFunction = std::function<absl::StatusOr<std::vector<Tensor>>(
+    absl::Span<const Tensor> inputs, Stream& stream)>;
+
+// Says that some tensors are a cheap, deterministic function of others. While
+// this handle lives, saving one of them keeps the recipe and its inputs, not
+// the bytes. Drop it once no output can be saved any more.
+class Recipe {
+ public:
+  Recipe() = default;
+
+  // Names output `index`, before it is saved. Does not block.
+  absl::Status Produces(size_t index, Savable output) const;
+
+ private:
+  friend class SavedTensors;
+  std::shared_ptr<internal::RecipeHandle> handle_;
+};
+
+// Holds the tensors that forward saves for backward, within a budget of device
+// memory, and gives them back bit for bit. It learns from earlier steps what to
+// move and when. Thread-safe. Storages are dropped with no lock held.
+//
+// No call waits for the device; one blocks only while memory is being pinned.
+// Under graph capture, calls work as long as nothing has to move, and otherwise
+// fail and leave the capture intact.
+class SavedTensors {
+ public:
+  using Options = SavedTensorOptions;
+
+  struct Stats {
+    // Calls of Pack: all, those for resident storages, and those for tensors
+    // that are empty, not on the device, or excluded.
+    uint64_t saves = 0;
+    uint64_t resident_hits = 0;
+    uint64_t passed_through = 0;
+
+    // Now. `live_bytes` is the plain size of all that is saved, wherever it is;
+    // the others are what it takes in each place.
+    uint64_t live_bytes = 0;
+    uint64_t retained_bytes = 0;  // On the device, as it is.
+    uint64_t device_coded_bytes = 0;
+    uint64_t host_bytes = 0;
+    uint64_t host_coded_bytes = 0;
+
+    // High-water marks. `peak_device_bytes` is what the budget caps; it exceeds
+    // the budget only if what must be kept does. `peak_excess_bytes` is the
+    // most held beyond the budget for the trainer's sake: the storage being
+    // saved, and storages that the trainer held too.
+    uint64_t peak_live_bytes = 0;
+    uint64_t peak_device_bytes = 0;
+    uint64_t peak_excess_bytes = 0;
+    uint64_t peak_host_bytes = 0;
+
+    // Totals.
+    uint64_t cpu_copies = 0;  // Storages sent to the host.
+    uint64_t offloaded_bytes = 0;
+    uint64_t restored_bytes = 0;
+    uint64_t prefetches = 0;
+    uint64_t demand_fetches = 0;
+    // Early copies and codings that were put off for want of memory.
+    uint64_t postponed_moves = 0;
+    uint64_t codec_input_bytes = 0;
+    uint64_t codec_output_bytes = 0;  // Of the same codings, as reserved.
+    uint64_t spilled_bytes = 0;       // Coded bytes beyond the reservation.
+    uint64_t recomputed_bytes = 0;
+    uint64_t steps = 0;
+    uint64_t planned_steps = 0;  // Those that went as an earlier one had.
+
+    // Device time that compute stood still, for storages of 1 MiB or more.
+    int64_t offload_wait_ns = 0;
+    int64_t restore_wait_ns = 0;
+  };
+
+  // Tags, and optionally places, all that its thread saves during its life.
+  // Scopes nest. A placement overrides the rules and any outer scope's. It may
+  // be destroyed on another thread.
+  class Scope {
+   public:
+    Scope(SavedTensors& policy, absl::string_view tag,
+          Placement placement = Placement::kAuto);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    std::shared_ptr<internal::Policy> policy_;
+    uint64_t id_;
+  };
+
+  static absl::StatusOr<std::unique_ptr<SavedTensors>> Create(
+      TransferEngine& engine, const Options& options);
+
+  // Saves a tensor whose bytes are ready in `stream`'s order, and which nobody
+  // changes until it has been used. At the pinned limit it fails with
+  // kResourceExhausted.
+  absl::StatusOr<SavedTensor> Pack(Savable tensor, Stream& stream);
+
+  // The saved tensor, with the same values, strides and alignment, for work
+  // queued on `stream` from now on. Read-only. May be called any number of
+  // times. Fails if the storage was marked modified after it was saved.
+  static absl::StatusOr<Tensor> Unpack(const SavedTensor& saved,
+                                       Stream& stream);
+
+  // Ends a forward pass: the storage saved last, which may have stayed beyond
+  // the budget while it was copied out, leaves too. Optional.
+  absl::Status Settle(Stream& stream);
+
+  // Declares a recipe whose inputs are ready in `stream`'s order. With a finite
+  // budget the policy uses only the recipes that pay; with none, all of them.
+  absl::StatusOr<Recipe> Declare(absl::Span<const Savable> inputs,
+                                 RecomputeFunction function, Stream& stream);
+
+  // A resident storage, such as a weight, is never moved or counted.
+  // Registering does not keep it alive.
+  void RegisterResident(const Storage& storage);
+  void UnregisterResident(const Storage& storage);
+
+  // Count, in stats(), a save that a framework dealt with by itself.
+  void CountResidentHit();
+  void CountPassedThrough();
+
+  // The last complete step. Blocks until the device has run it, and measures
+  // the link if nothing has crossed it yet. Fails if there is no such step.
+  absl::StatusOr<StepProfile> Profile();
+
+  const Options& options() const;
+  Stats stats() const;
+  void ResetPeaks();
+
+ private:
+  explicit SavedTensors(std::shared_ptr<internal::Policy> policy);
+
+  std::shared_ptr<internal::Policy> policy_;
+};
+
+}  // namespace ferry
+
+#endif  // FERRY_AUTOGRAD_HOOKS_SAVED_TENSORS_H_

@@ -1,0 +1,76 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_STEP_PROFILE_H_
+#define FERRY_AUTOGRAD_HOOKS_STEP_PROFILE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "ferry/autograd_hooks/options.h"
+#include "ferry/memory/dtype.h"
+
+namespace ferry {
+
+// What one training step saved and used, and when, from its first save to its
+// last use. It does not depend on the budget that the step ran under.
+struct StepProfile {
+  // The most events that a profile holds. A longer step is learned in parts.
+  static constexpr size_t kMaxEvents = size_t{1} << 22;
+
+  // One distinct storage.
+  struct Item {
+    size_t size = 0;
+    // The range that the saved views cover: what has to move.
+    size_t span_offset = 0;
+    size_t span_size = 0;
+    // The span's size when it was last coded; 0 if it never was.
+    size_t coded_size = 0;
+    DType dtype = DType::kBytes;
+    Placement placement = Placement::kAuto;
+    // The trainer itself held the storage until it was used.
+    bool held = false;
+  };
+
+  // One declared way to compute some items again from others.
+  struct Recipe {
+    std::vector<uint32_t> inputs;
+    std::vector<uint32_t> outputs;
+    int64_t nanos = 0;  // Device time of one run; 0 if it never ran.
+  };
+
+  enum class EventKind : uint8_t {
+    kSave = 0,     // An item was packed.
+    kUse = 1,      // An item was unpacked.
+    kRelease = 2,  // One of an item's handles was dropped.
+    kDeclare = 3,  // A recipe was declared.
+    kForget = 4,   // A recipe's handle was dropped.
+  };
+
+  struct Event {
+    EventKind kind = EventKind::kSave;
+    uint32_t index = 0;  // Of an item, or of a recipe.
+    // The trainer's own device time since the event before.
+    int64_t compute_nanos = 0;
+  };
+
+  // In bytes a second; for the codec, of uncoded bytes. Each holds a figure
+  // typical of PCIe 5 and Hopper until it has been measured.
+  struct Rates {
+    double upload = 50e9;
+    double download = 50e9;
+    double encode = 1.8e12;
+    double decode = 1.8e12;
+  };
+
+  // Checks a profile that came from a file: indices, sizes, times and rates.
+  absl::Status Validate() const;
+
+  std::vector<Item> items;
+  std::vector<Recipe> recipes;
+  std::vector<Event> events;
+  Rates rates;
+};
+
+}  // namespace ferry
+
+#endif  // FERRY_AUTOGRAD_HOOKS_STEP_PROFILE_H_
