@@ -1,0 +1,31 @@
+#ifndef FERRY_MEMORY_DEVICE_SIM_WAIT_SITES_H_
+#define FERRY_MEMORY_DEVICE_SIM_WAIT_SITES_H_
+
+#include <cstdint>
+#include <mutex>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "ferry/memory/device/device.h"
+
+namespace ferry::internal {
+
+// Leaves out the wait that FERRY_SIM_OMIT_WAIT names as "file:line", and
+// appends each site reached to the file FERRY_SIM_WAIT_LOG. Thread-safe.
+class WaitSites {
+ public:
+  WaitSites();
+
+  bool Omits(const CallSite& site);
+
+ private:
+  std::string omitted_;
+  std::string log_path_;
+  std::mutex mutex_;
+  std::set<std::pair<const char*, uint32_t>> logged_;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_MEMORY_DEVICE_SIM_WAIT_SITES_H_
