@@ -46,7 +46,8 @@ class BufferView {
 //
 // Memory handed out after a Reset is ordered after the earlier work of every
 // stream that was passed to Allocate, Add or RecordStream. A device buffer
-// works under graph capture; ordering the graph's launch is up to the trainer.
+// works under graph capture (Add as TransferEngine::Copy does); ordering the
+// graph's launch is up to the trainer.
 class MemoryBuffer {
  public:
   struct Options {
@@ -55,7 +56,7 @@ class MemoryBuffer {
     DType dtype = DType::kFloat32;
     MemorySpace space = MemorySpace::kDevice;  // Or kPinned.
     // Every view's address is a multiple of this many bytes: a power of two, at
-    // most 256. With 0, views follow each other with no gap.
+    // most 4096. With 0, views follow each other with no gap.
     size_t alignment = 0;
     // Whether GetData samples the share that is in use.
     bool track_usage = false;

@@ -28,8 +28,8 @@ class ReuseGuard {
   // Makes `stream` a user in this round, after the earlier rounds.
   absl::Status Join(Stream& stream);
 
-  // Blocks the host until the earlier rounds are done.
-  absl::Status WaitOnHost();
+  // For pinned storage: what the host waits for before it touches the bytes.
+  const FenceSet& earlier() const { return earlier_; }
 
   absl::Status NextRound();
 
@@ -38,10 +38,9 @@ class ReuseGuard {
 
   Storage storage_;
   Streams users_;
-  // The earlier rounds end with these fences and with the work on this stream.
+  // The earlier rounds end with these fences and with these streams' work.
   FenceSet earlier_;
-  std::shared_ptr<Stream> earlier_stream_;
-  bool host_has_waited_ = false;
+  Streams earlier_streams_;
 };
 
 }  // namespace ferry::internal

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,8 @@ class RingMemBuffer {
     MemoryBuffer::Options buffer;
     size_t num_buffers = 2;
   };
+
+  static std::string BufferName(const Options& options, size_t index);
 
   // Checks `options` without allocating, and returns the size of all buffers.
   static absl::StatusOr<size_t> SizeInBytes(const Options& options);
