@@ -4,6 +4,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -28,6 +30,15 @@ std::shared_ptr<Stream> StreamRegistry::FindOrAdd(
   return stream;
 }
 
+std::vector<std::shared_ptr<Stream>> StreamRegistry::LiveStreams() {
+  std::vector<std::shared_ptr<Stream>> live;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [handle, entry] : streams_) {
+    if (auto stream = entry.lock()) live.push_back(std::move(stream));
+  }
+  return live;
+}
+
 absl::Status CheckAllocation(const Device& device, size_t size,
                              const Stream& stream) {
   if (&stream.device() != &device) {
@@ -40,9 +51,9 @@ absl::Status CheckAllocation(const Device& device, size_t size,
     return absl::InvalidArgumentError("a device allocation cannot be empty");
   }
   if (size > kMaxBytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot allocate ", size, " bytes; the most is ",
-                     FormatBytes(kMaxBytes)));
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", size,
+                                                     " bytes; the most is ",
+                                                     FormatBytes(kMaxBytes)));
   }
   return absl::OkStatus();
 }

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -20,6 +21,8 @@ class StreamRegistry {
   // The stream that `handle` names, or else the result of `make`.
   std::shared_ptr<Stream> FindOrAdd(
       void* handle, absl::FunctionRef<std::shared_ptr<Stream>()> make);
+
+  std::vector<std::shared_ptr<Stream>> LiveStreams();
 
  private:
   std::mutex mutex_;

@@ -14,9 +14,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/process.h"
-#include "ferry/memory/device/fence.h"  // IWYU pragma: export
+#include "ferry/memory/device/fence.h"       // IWYU pragma: export
 #include "ferry/memory/device/operations.h"  // IWYU pragma: export
-#include "ferry/memory/device/stream.h"  // IWYU pragma: export
+#include "ferry/memory/device/stream.h"      // IWYU pragma: export
 
 namespace ferry {
 

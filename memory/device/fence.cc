@@ -36,9 +36,9 @@ absl::Status Fence::Synchronize(std::chrono::nanoseconds timeout,
     const std::chrono::nanoseconds waited =
         std::chrono::steady_clock::now() - start;
     if (waited >= timeout) {
-      return absl::DeadlineExceededError(absl::StrCat(
-          "the device had not finished after ",
-          std::chrono::duration<double>(timeout).count(), " s"));
+      return absl::DeadlineExceededError(
+          absl::StrCat("the device had not finished after ",
+                       std::chrono::duration<double>(timeout).count(), " s"));
     }
     if (waited > kSpin) {
       std::this_thread::sleep_for(

@@ -24,9 +24,9 @@ absl::Status Stream::WaitFor(const Fence& fence, CallSite site) {
     return absl::OkStatus();
   }
   if (event->device().kind() != device_->kind()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "a stream of ", device_->name(), " cannot wait for a fence of ",
-        event->device().name()));
+    return absl::InvalidArgumentError(
+        absl::StrCat("a stream of ", device_->name(),
+                     " cannot wait for a fence of ", event->device().name()));
   }
   return WaitForEvent(*event);
 }

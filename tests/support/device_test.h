@@ -33,8 +33,8 @@ std::string BackendSuffix(const ::testing::TestParamInfo<std::string>& info);
 
 }  // namespace ferry::testing
 
-#define FERRY_INSTANTIATE_DEVICE_TESTS(suite)                          \
-  INSTANTIATE_TEST_SUITE_P(                                            \
+#define FERRY_INSTANTIATE_DEVICE_TESTS(suite)                         \
+  INSTANTIATE_TEST_SUITE_P(                                           \
       , suite, ::testing::ValuesIn(::ferry::testing::BackendNames()), \
       ::ferry::testing::BackendSuffix)
 

@@ -77,10 +77,9 @@ class FailsWith {
       FERRY_INTERNAL_CONCAT(ferry_result_, __LINE__), lhs, __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `lhs` may be a declaration.
-#define FERRY_INTERNAL_ASSERT_AND_ASSIGN(result, lhs, ...) \
-  auto result = (__VA_ARGS__);                             \
-  ASSERT_TRUE(::ferry::testing::CheckOk(result.status()))  \
-      << #__VA_ARGS__;                                     \
+#define FERRY_INTERNAL_ASSERT_AND_ASSIGN(result, lhs, ...)                 \
+  auto result = (__VA_ARGS__);                                             \
+  ASSERT_TRUE(::ferry::testing::CheckOk(result.status())) << #__VA_ARGS__; \
   lhs = *std::move(result)
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -23,7 +23,9 @@ constexpr size_t kGranule = 2 * kMiB;
 constexpr size_t kSlack = 64 * kMiB;
 
 // At least one byte more, so that an overrun never lands in a neighbour.
-size_t CapacityFor(size_t size) { return RoundUp(size + 1, Device::kAlignment); }
+size_t CapacityFor(size_t size) {
+  return RoundUp(size + 1, Device::kAlignment);
+}
 
 uintptr_t Address(const void* data) {
   return reinterpret_cast<uintptr_t>(data);

@@ -93,9 +93,10 @@ absl::StatusOr<Work> Machine::Prepare(Work::Kind kind, absl::string_view name,
     };
     std::shared_ptr<Region> region = memory.Find(access.data);
     if (region == nullptr) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          subject(), " of pageable memory; a stream takes only device memory "
-                     "and pinned memory"));
+      return absl::InvalidArgumentError(
+          absl::StrCat(subject(),
+                       " of pageable memory; a stream takes only device memory "
+                       "and pinned memory"));
     }
     if (region->freed_at != 0) {
       return Report(absl::StrCat("use after free: ", subject(),

@@ -268,7 +268,8 @@ class Simulator final : public SimDevice {
   void SpendStreamTime(Stream& stream, int64_t nanos) override {
     const Machine::Lock lock(machine_);
     // Touching nothing, it can fail only with the error that health() keeps.
-    machine_.Submit(LaneOf(stream), {.kind = Work::Kind::kKernel, .nanos = nanos})
+    machine_
+        .Submit(LaneOf(stream), {.kind = Work::Kind::kKernel, .nanos = nanos})
         .IgnoreError();
   }
 
