@@ -61,7 +61,8 @@ class WeightStreamer {
   // weights are written back on Release; all others are simply dropped.
   absl::Status MarkChanged(absl::string_view name);
 
-  // Ends a hold, after the work queued on `stream`, and fetches ahead.
+  // Ends a hold of `stream`, after the work queued on it, and fetches ahead. An
+  // error in fetching ahead is left for the next Acquire to return.
   absl::Status Release(size_t group, Stream& stream);
 
   // Blocks until every released change has reached pinned memory.
@@ -85,6 +86,10 @@ class WeightStreamer {
   // Evicts, frees the slots and gives the weights back to the tree, in pinned
   // memory. Groups that are still held are released. Closing twice is allowed.
   absl::Status Close();
+
+  // The slots and the shared weights' block. Register them as resident with a
+  // saved-tensor policy, which then leaves saved views of weights alone.
+  std::vector<Storage> device_storages() const;
 
   size_t num_groups() const;
   size_t num_slots() const;

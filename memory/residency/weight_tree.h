@@ -37,7 +37,7 @@ struct MoveOptions {
 };
 
 // A model's parameters and buffers under dotted names ("layers.0.mlp.weight"),
-// over Ferry's storage or the trainer's. Thread-safe.
+// over Ferry's storage or the trainer's. Thread-safe: calls take turns.
 //
 // A `path` names one entry or a subtree: "layers.1" covers "layers.1.bias" and
 // not "layers.10.bias", and "" covers everything. A path that covers nothing is
@@ -101,9 +101,9 @@ class WeightTree {
   absl::Status Zero(absl::string_view path);
 
   // Drops the entries' storages, and so frees every entry that views one. Get
-  // fails for them until they are replaced. Blocks until the device is idle,
-  // and hands the pools' unused memory back to the system. Memory of which the
-  // caller still holds a Tensor returns to its pool when that is dropped.
+  // fails for them until they are replaced. Then calls ReturnUnusedMemory; if
+  // that fails they are freed all the same. Memory of which the caller still
+  // holds a Tensor returns to its pool when that is dropped.
   absl::Status Free(absl::string_view path);
 
   // Copies the entries' storages to `space`, after the work queued on `stream`,
@@ -134,6 +134,10 @@ class WeightTree {
 
   std::shared_ptr<internal::WeightTable> table_;
 };
+
+// Blocks until the device is idle, and hands the system what the pinned pool,
+// the device's pool and malloc hold unused.
+absl::Status ReturnUnusedMemory(TransferEngine& engine);
 
 }  // namespace ferry
 

@@ -1,0 +1,75 @@
+#include "ferry/memory/residency/weight_slot.h"
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/device/device.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry::internal {
+
+absl::Status WeightSlot::Fetch(size_t group, absl::Span<const Piece> pieces,
+                               bool urgent) {
+  std::vector<CopyRegion> regions;
+  size_t bytes = 0;
+  for (const Piece& piece : pieces) {
+    regions.push_back({.dst = &storage_,
+                       .dst_offset = piece.device_offset,
+                       .src = piece.host,
+                       .src_offset = piece.host_offset,
+                       .size = piece.size});
+    bytes += piece.size;
+  }
+  const std::string name = absl::StrCat("weights ", group);
+  content_.reset();  // A transfer that fails may have written some of it.
+  // A group always returns to the same slot, so `last_` also covers the
+  // write-back that these bytes may be waiting for.
+  FERRY_ASSIGN_OR_RETURN(
+      const Fence fetched,
+      engine_->Bulk(regions, last_, {.urgent = urgent, .name = name}));
+  last_ = fetched;
+  content_ = group;
+  counters_->fetched_bytes.Add(bytes);
+  return absl::OkStatus();
+}
+
+absl::Status WeightSlot::Await(Stream& stream) {
+  FERRY_RETURN_IF_ERROR(last_.DropDone().status());
+  for (const Fence& fence : last_) {
+    if (fence.event()->stream_id() == stream.id()) continue;
+    FERRY_RETURN_IF_ERROR(
+        engine_->TimedWaitFor(stream, fence, "wait: weights"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WeightSlot::WriteBack(const Fence& fence) {
+  last_.Add(fence);
+  if (holds_ > 1 || changed_.empty()) return absl::OkStatus();
+  std::vector<CopyRegion> regions;
+  size_t bytes = 0;
+  for (const Piece* piece : changed_) {
+    regions.push_back({.dst = piece->host,
+                       .dst_offset = piece->host_offset,
+                       .src = &storage_,
+                       .src_offset = piece->device_offset,
+                       .size = piece->size});
+    bytes += piece->size;
+  }
+  FERRY_ASSIGN_OR_RETURN(
+      written_, engine_->Bulk(regions, last_, {.name = "changed weights"}));
+  last_ = written_;
+  counters_->written_back_bytes.Add(bytes);
+  return absl::OkStatus();
+}
+
+void WeightSlot::Unhold() {
+  if (--holds_ == 0) changed_.clear();
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,79 @@
+#ifndef FERRY_MEMORY_RESIDENCY_WEIGHT_SLOT_H_
+#define FERRY_MEMORY_RESIDENCY_WEIGHT_SLOT_H_
+
+#include <cstddef>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "ferry/memory/device/device.h"
+#include "ferry/memory/residency/residency_stats.h"
+#include "ferry/memory/storage.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry::internal {
+
+// A block of device memory that streamed weights pass through. It moves bytes
+// and keeps them in order, and decides nothing. Thread-compatible.
+class WeightSlot {
+ public:
+  // Bytes of a pinned storage, and where they lie in the slot.
+  struct Piece {
+    const Storage* host = nullptr;
+    size_t host_offset = 0;
+    size_t device_offset = 0;
+    size_t size = 0;
+  };
+
+  // `allocated` follows the allocation of `storage` in its stream.
+  WeightSlot(TransferEngine& engine, ResidencyCounters& counters,
+             Storage storage, const Fence& allocated)
+      : engine_(&engine),
+        counters_(&counters),
+        storage_(std::move(storage)),
+        last_(allocated) {}
+
+  const Storage& storage() const { return storage_; }
+  bool held() const { return holds_ > 0; }
+
+  // The group that is here or on its way.
+  std::optional<size_t> content() const { return content_; }
+
+  // Replaces the content of a slot that is not held.
+  absl::Status Fetch(size_t group, absl::Span<const Piece> pieces, bool urgent);
+
+  // Makes `stream` wait until the content may be used.
+  absl::Status Await(Stream& stream);
+
+  void Hold() { ++holds_; }
+
+  // `piece` must outlive the hold.
+  void MarkChanged(const Piece& piece) { changed_.insert(&piece); }
+
+  // The two steps of ending a hold whose work ends at `fence`. The first queues
+  // the changes' way home if this is the last hold, and may be repeated.
+  absl::Status WriteBack(const Fence& fence);
+  void Unhold();
+
+  // The latest write-back, and all the work that touches the slot.
+  const Fence& written() const { return written_; }
+  const FenceSet& last() const { return last_; }
+
+  void Forget() { content_.reset(); }
+
+ private:
+  TransferEngine* engine_;
+  ResidencyCounters* counters_;
+  Storage storage_;
+  FenceSet last_;
+  Fence written_;
+  std::optional<size_t> content_;
+  size_t holds_ = 0;
+  std::set<const Piece*> changed_;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_MEMORY_RESIDENCY_WEIGHT_SLOT_H_
