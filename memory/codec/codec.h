@@ -14,6 +14,9 @@
 #include "ferry/memory/tensor.h"
 
 namespace ferry {
+namespace internal::codec {
+class CudaLauncher;
+}  // namespace internal::codec
 
 // Bytes of a storage, which it only refers to, that hold values of one dtype.
 // Any offset and size will do; multiples of 16 bytes are the fast case.
@@ -73,9 +76,7 @@ class Codec {
   static absl::StatusOr<size_t> ReadCodedSize(const Storage& spill);
 
  private:
-  class Cursors;
-
-  std::unique_ptr<Cursors> cursors_;
+  std::unique_ptr<internal::codec::CudaLauncher> cuda_;
 };
 
 }  // namespace ferry
