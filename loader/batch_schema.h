@@ -22,7 +22,7 @@ struct FieldSpec {
 };
 
 // The fields that batches may have, and where each lies in a slot. Immutable.
-class BatchSchema {
+class BatchSchema : public std::enable_shared_from_this<BatchSchema> {
  public:
   static constexpr size_t kMaxFields = 1024;
   // Every field starts on a multiple of this, on the host and on the device.

@@ -109,7 +109,7 @@ class PinnedStaging {
 
   // Another handle on the same ring.
   std::unique_ptr<PinnedStaging> Share() const;
-  void AddStarvation(int64_t nanos);
+  void AddStarvation(uint64_t count, int64_t nanos);
 
   absl::StatusOr<Slot> Lend(std::optional<std::chrono::nanoseconds> timeout);
 
@@ -146,8 +146,10 @@ class PinnedStaging::Slot {
  private:
   friend class PinnedStaging;
 
-  Slot(std::shared_ptr<State> state, size_t index, Storage storage);
-  void GiveBack(const Fence& uploaded);
+  Slot(std::shared_ptr<State> state, size_t index);
+  void GiveBack(bool sent = false);
+  absl::Status Place(size_t field, DType dtype, absl::Span<const int64_t> shape,
+                     size_t offset);
 
   std::shared_ptr<State> state_;  // Null once submitted or moved from.
   size_t index_;

@@ -2,9 +2,12 @@
 #define FERRY_LOADER_TOKEN_FORMAT_H_
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/dtype.h"
 
 namespace ferry {
 
@@ -24,6 +27,18 @@ absl::string_view TokenFormatName(TokenFormat format);
 
 // Reads those names in any letter case. An empty name is kAuto.
 absl::StatusOr<TokenFormat> ParseTokenFormat(absl::string_view name);
+
+// What a checked header says of one file of tokens.
+struct TokenShard {
+  std::string path;  // Of a Megatron pair, the .bin file.
+  TokenFormat format = TokenFormat::kAuto;
+  DType dtype = DType::kUInt16;
+  bool big_endian = false;   // Only NumPy can say so.
+  uint64_t data_offset = 0;  // In bytes.
+  uint64_t tokens = 0;
+  std::optional<uint64_t> documents;  // Only Megatron's index counts them.
+  uint64_t fingerprint = 0;           // Of the count and a sample of tokens.
+};
 
 }  // namespace ferry
 

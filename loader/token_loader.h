@@ -2,32 +2,20 @@
 #define FERRY_LOADER_TOKEN_LOADER_H_
 
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/loader/batch_plan.h"      // IWYU pragma: export
 #include "ferry/loader/pinned_staging.h"  // IWYU pragma: export
+#include "ferry/loader/token_fields.h"    // IWYU pragma: export
 #include "ferry/loader/token_source.h"    // IWYU pragma: export
 
 namespace ferry {
-
-// The fields that a token loader fills. Inputs and targets may each be int32 or
-// int64; cum_seqlens is int32.
-inline constexpr absl::string_view kInputsField = "inputs";
-inline constexpr absl::string_view kTargetsField = "targets";
-inline constexpr absl::string_view kCumSeqlensField = "cum_seqlens";
-
-// int32 inputs, int64 targets and, if it has rows, cum_seqlens, in that order.
-std::vector<FieldSpec> TokenFields(size_t max_tokens,
-                                   size_t max_cum_seqlens_rows = 0);
 
 struct TokenBatch {
   Batch device;

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,21 +12,8 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/loader/token_format.h"  // IWYU pragma: export
-#include "ferry/memory/dtype.h"
 
 namespace ferry {
-
-// What a checked header says of one file of tokens.
-struct TokenShard {
-  std::string path;  // Of a Megatron pair, the .bin file.
-  TokenFormat format = TokenFormat::kAuto;
-  DType dtype = DType::kUInt16;
-  bool big_endian = false;   // Only NumPy can say so.
-  uint64_t data_offset = 0;  // In bytes.
-  uint64_t tokens = 0;
-  std::optional<uint64_t> documents;  // Only Megatron's index counts them.
-  uint64_t fingerprint = 0;           // Of the count and a sample of tokens.
-};
 
 // Shards of tokens on disk. It holds no tokens and no open file, so the shards
 // may be larger than memory. Immutable and thread-safe; calls block on the

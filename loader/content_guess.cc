@@ -1,0 +1,125 @@
+#include "ferry/loader/content_guess.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "ferry/loader/byte_source.h"
+#include "ferry/loader/token_format.h"
+
+namespace ferry::internal {
+namespace {
+
+// Fewer bytes than this could look like anything by chance.
+constexpr size_t kMinEvidence = 256;
+
+// The largest vocabularies have about 2^18 tokens.
+constexpr uint32_t kImplausibleToken = 1 << 20;
+
+// A character that the end of the sample cuts off counts as valid.
+bool IsUtf8(absl::string_view text) {
+  int expected = 0;
+  for (const unsigned char byte : text) {
+    const int ones = std::countl_one(byte);
+    if ((ones == 1) != (expected > 0) || ones > 4) return false;
+    expected = ones > 1 ? ones - 1 : std::max(expected - 1, 0);
+  }
+  return true;
+}
+
+struct Words {
+  size_t count = 0;
+  size_t implausible = 0;  // As tokens.
+  size_t distinct_runs = 0;
+};
+
+Words CountWords(absl::string_view head) {
+  Words words;
+  uint32_t previous = 0;
+  for (size_t at = 0; at + 4 <= head.size(); at += 4) {
+    const auto word = LoadAt<uint32_t>(head, at);
+    ++words.count;
+    words.implausible += word >= kImplausibleToken;
+    words.distinct_runs += word != previous;
+    previous = word;
+  }
+  return words;
+}
+
+}  // namespace
+
+absl::Status RefuseContainers(absl::string_view head) {
+  struct Container {
+    absl::string_view magic;
+    absl::string_view advice;
+  };
+  constexpr std::array<Container, 8> kContainers = {{
+      {"\x1f\x8b\x08", "compressed with gzip; decompress it"},
+      {"\x28\xb5\x2f\xfd", "compressed with zstd; decompress it"},
+      {"\xfd\x37zXZ", "compressed with xz; decompress it"},
+      {"BZh91AY&SY", "compressed with bzip2; decompress it"},
+      {"PK\x03\x04",
+       "a zip, .npz or torch.save archive; write the tokens with numpy.save"},
+      {"PAR1\x15", "a Parquet table; write the tokens with numpy.save"},
+      {"ARROW1", "an Arrow table; write the tokens with numpy.save"},
+      {"version https://git-lfs", "a Git LFS pointer; run git lfs pull"},
+  }};
+  for (const auto& [magic, advice] : kContainers) {
+    if (absl::StartsWith(head, magic)) {
+      return absl::InvalidArgumentError(absl::StrCat("it is ", advice));
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool LooksLikeText(absl::string_view head) {
+  size_t controls = 0;
+  size_t high = 0;
+  for (const unsigned char byte : head) {
+    if (byte == 0) return false;
+    controls += byte < ' ' && !absl::StrContains("\t\n\v\f\r\x1a\x1b",
+                                                 static_cast<char>(byte));
+    high += byte >= 0x80;
+  }
+  return controls <= head.size() / 1000 &&
+         (high <= head.size() / 4 || IsUtf8(head));
+}
+
+absl::Status CheckPlausiblyRaw(absl::string_view head, TokenFormat format) {
+  if (head.size() < kMinEvidence) return absl::OkStatus();
+  const auto mislabelled = [&](absl::string_view content,
+                               absl::string_view better) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it was named as ", TokenFormatName(format),
+                     ", but holds ", content, "; name the format ", better));
+  };
+  const Words words = CountWords(head);
+  if (words.distinct_runs < words.count / 2) return absl::OkStatus();
+  if (LooksLikeText(head) && IsUtf8(head) && absl::StrContains(head, ' ')) {
+    return mislabelled("text", "text");
+  }
+  if (format == TokenFormat::kRaw32 && words.implausible > words.count / 2) {
+    return mislabelled("numbers in the millions", "raw16");
+  }
+  if (format == TokenFormat::kRaw16 && words.implausible == 0) {
+    // A tiny vocabulary is small in both halves of a word.
+    size_t low_is_large = 0;
+    size_t high_is_zero = 0;
+    for (size_t i = 0; i < words.count; ++i) {
+      low_is_large += LoadAt<uint16_t>(head, 4 * i) >= kImplausibleToken >> 16;
+      high_is_zero += LoadAt<uint16_t>(head, 4 * i + 2) == 0;
+    }
+    if (low_is_large > words.count / 2 || high_is_zero == words.count) {
+      return mislabelled("next to nothing in every second token", "raw32");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::internal

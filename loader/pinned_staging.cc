@@ -1,0 +1,381 @@
+#include "ferry/loader/pinned_staging.h"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "ferry/loader/batch.h"
+#include "ferry/loader/deliver.h"
+#include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/base/trace_sink.h"
+#include "ferry/memory/tensor.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry {
+namespace {
+
+using std::chrono::nanoseconds;
+
+// How often a thread that waits for a slot looks whether the device has failed.
+constexpr nanoseconds kHealthInterval = std::chrono::milliseconds(10);
+
+// What is left of a timeout that began when this object was made.
+class Countdown {
+ public:
+  explicit Countdown(std::optional<nanoseconds> timeout)
+      : timeout_(timeout), start_ns_(timeout ? MonotonicNanos() : 0) {}
+
+  bool limited() const { return timeout_.has_value(); }
+  nanoseconds left() const {
+    if (!timeout_) return nanoseconds::max();
+    const nanoseconds spent(MonotonicNanos() - start_ns_);
+    return spent < *timeout_ ? *timeout_ - spent : nanoseconds::zero();
+  }
+
+ private:
+  std::optional<nanoseconds> timeout_;
+  int64_t start_ns_;
+};
+
+absl::Status CheckFits(const FieldSpec& field, const Layout& layout) {
+  if (layout.dtype() != field.dtype) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "field \"", field.name, "\" is ", DTypeName(layout.dtype()),
+        ", but its slot holds ", DTypeName(field.dtype),
+        "; convert it or change loader.fields.dtype"));
+  }
+  if (layout.numel() > field.max_elements) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("field \"", field.name, "\" has ", layout.numel(),
+                     " elements, but its slot holds ", field.max_elements,
+                     "; raise loader.fields.max_elements"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+struct PinnedStaging::State {
+  struct Entry {
+    Storage storage;           // Empty while lent.
+    std::thread::id borrower;  // Meaningful while lent.
+  };
+
+  // Waits until `free` has an entry.
+  absl::Status WaitForFreeEntry(std::unique_lock<std::mutex>& lock,
+                                const Countdown& countdown) {
+    if (!countdown.limited()) waiting.push_back(std::this_thread::get_id());
+    absl::Status status;
+    while (free.empty() && status.ok()) {
+      if (countdown.left() == nanoseconds::zero()) {
+        status = absl::DeadlineExceededError("every staging slot is lent");
+      } else if (!countdown.limited() && AllBorrowersWait()) {
+        status = absl::FailedPreconditionError(absl::StrCat(
+            "all ", entries.size(),
+            " staging slots are lent; submit or drop one before acquiring "
+            "another, or raise loader.slots"));
+      } else {
+        returned.wait_for(lock, std::min(kHealthInterval, countdown.left()));
+        status = engine->device().health();
+      }
+    }
+    std::erase(waiting, std::this_thread::get_id());
+    return status;
+  }
+
+  bool AllBorrowersWait() const {
+    return std::all_of(entries.begin(), entries.end(), [&](const Entry& entry) {
+      return std::count(waiting.begin(), waiting.end(), entry.borrower) > 0;
+    });
+  }
+
+  absl::Status WaitUntilRetired(const Storage& storage,
+                                const Countdown& countdown) {
+    FERRY_ASSIGN_OR_RETURN(const FenceSet uploads, storage.RecordedUses());
+    for (const Fence& upload : uploads) {
+      FERRY_ASSIGN_OR_RETURN(const bool done, upload.IsDone());
+      if (done) continue;
+      const TraceRange range(engine->trace(), "wait for a staging slot");
+      const int64_t start_ns = MonotonicNanos();
+      const absl::Status status = countdown.limited()
+                                      ? upload.Synchronize(countdown.left())
+                                      : upload.Synchronize();
+      slot_wait_ns.Add(MonotonicNanos() - start_ns);
+      FERRY_RETURN_IF_ERROR(Annotate(status, "waiting for a staging slot"));
+      slot_waits.Add();
+    }
+    return absl::OkStatus();
+  }
+
+  std::shared_ptr<TransferEngine> engine;
+  std::shared_ptr<const BatchSchema> schema;
+
+  std::mutex mutex;
+  std::condition_variable returned;
+  std::vector<Entry> entries;
+  std::deque<size_t> free;  // Least recently uploaded first.
+  // The threads that wait for a slot without a timeout.
+  std::vector<std::thread::id> waiting;
+
+  Counter batches;
+  Counter uploaded_bytes;
+  Counter slot_waits;
+  Counter slot_wait_ns;
+  Counter slots_replaced;
+  Counter starvations;
+  Counter starved_ns;
+};
+
+PinnedStaging::PinnedStaging(std::shared_ptr<State> state)
+    : state_(std::move(state)) {}
+
+PinnedStaging::~PinnedStaging() = default;
+
+absl::StatusOr<std::unique_ptr<PinnedStaging>> PinnedStaging::Create(
+    TransferEngine& engine, const Options& options) {
+  if (options.slots < 1 || options.slots > kMaxSlots) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "loader.slots is ", options.slots, "; give from 1 to ", kMaxSlots));
+  }
+  auto state = std::make_shared<State>();
+  state->engine = engine.shared_from_this();
+  FERRY_ASSIGN_OR_RETURN(state->schema, BatchSchema::Create(options.fields));
+
+  const size_t slot_bytes = state->schema->slot_bytes();
+  const auto refusal = [&](absl::StatusCode code, absl::string_view cause) {
+    return absl::Status(
+        code, absl::StrCat("cannot pin ", options.slots, " staging slots of ",
+                           FormatBytes(slot_bytes),
+                           " (loader.slots, loader.fields): ", cause));
+  };
+  const size_t limit = engine.pinned_pool().stats().limit_bytes;
+  if (slot_bytes > limit / options.slots) {
+    return refusal(absl::StatusCode::kResourceExhausted,
+                   absl::StrCat("pinned_pool.limit is ", FormatBytes(limit)));
+  }
+  for (int i = 0; i < options.slots; ++i) {
+    absl::StatusOr<Storage> storage = engine.pinned_pool().Allocate(slot_bytes);
+    if (!storage.ok()) {
+      return refusal(storage.status().code(), storage.status().message());
+    }
+    state->entries.push_back({.storage = *std::move(storage)});
+    state->free.push_back(i);
+  }
+  return std::unique_ptr<PinnedStaging>(new PinnedStaging(std::move(state)));
+}
+
+std::unique_ptr<PinnedStaging> PinnedStaging::Share() const {
+  return std::unique_ptr<PinnedStaging>(new PinnedStaging(state_));
+}
+
+absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Acquire() {
+  return Lend(std::nullopt);
+}
+
+absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Acquire(
+    nanoseconds timeout) {
+  return Lend(timeout);
+}
+
+absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Lend(
+    std::optional<nanoseconds> timeout) {
+  State& state = *state_;
+  Device& device = state.engine->device();
+  FERRY_RETURN_IF_ERROR(device.health());
+  const Countdown countdown(timeout);
+
+  std::unique_lock lock(state.mutex);
+  if (state.free.empty()) {
+    FERRY_RETURN_IF_ERROR(state.WaitForFreeEntry(lock, countdown));
+  }
+  Slot slot(state_, state.free.front());
+  state.free.pop_front();
+  State::Entry& entry = state.entries[slot.index_];
+  entry.borrower = std::this_thread::get_id();
+  slot.storage_ = std::move(entry.storage);
+  lock.unlock();
+
+  // Read before the fences: a holder may queue a copy and then let go.
+  const bool held = slot.storage_.use_count() > 1;
+  // A slot that will be replaced waits too, which bounds the host's lead.
+  FERRY_RETURN_IF_ERROR(state.WaitUntilRetired(slot.storage_, countdown));
+  if (held) {
+    absl::StatusOr<Storage> replacement =
+        state.engine->pinned_pool().Allocate(slot.storage_.size());
+    FERRY_RETURN_IF_ERROR(
+        Annotate(replacement.status(),
+                 "the host copies of earlier batches are still held; release "
+                 "them, or make room for another staging slot"));
+    slot.storage_ = *std::move(replacement);
+    state.slots_replaced.Add();
+  }
+  FERRY_RETURN_IF_ERROR(device.NoteHostAccess(
+      "filling a staging slot",
+      Access::Write(slot.storage_.data(), slot.storage_.size())));
+  slot.storage_.MarkModified();
+  return slot;
+}
+
+absl::StatusOr<Batch> PinnedStaging::Submit(
+    Slot&& slot, Stream& consumer, absl::Span<const Destination> into) {
+  State& state = *state_;
+  if (slot.state_ != state_) {
+    return absl::InvalidArgumentError(
+        slot.state_ == nullptr ? "the slot has already been submitted"
+                               : "the slot is from another staging object");
+  }
+  const TraceRange range(state.engine->trace(), "submit a batch");
+  FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
+  absl::StatusOr<Batch> batch = internal::Deliver(*state.engine, state.schema,
+                                                  slot.fields_, consumer, into);
+  if (batch.ok()) {
+    size_t size = 0;
+    for (const Tensor& field : slot.fields_) size += field.nbytes();
+    state.batches.Add();
+    state.uploaded_bytes.Add(size);
+    slot.GiveBack(/*sent=*/true);
+  }
+  return batch;
+}
+
+absl::StatusOr<Batch> PinnedStaging::Upload(
+    absl::Span<const HostField> fields, Stream& consumer,
+    absl::Span<const Destination> into) {
+  // Before Acquire, which might wait for work that a capture holds up.
+  FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
+  const BatchSchema& schema = *state_->schema;
+  absl::InlinedVector<const HostField*, 8> given(schema.size(), nullptr);
+  for (const HostField& field : fields) {
+    FERRY_ASSIGN_OR_RETURN(const size_t index, schema.IndexOf(field.name));
+    if (std::exchange(given[index], &field) != nullptr) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("field \"", field.name, "\" is given twice"));
+    }
+  }
+
+  FERRY_ASSIGN_OR_RETURN(Slot slot, Acquire());
+  // Packed as on the device, the fields travel as one range.
+  size_t offset = 0;
+  for (size_t i = 0; i < given.size(); ++i) {
+    const HostField* field = given[i];
+    if (field == nullptr) continue;
+    FERRY_RETURN_IF_ERROR(slot.Place(i, field->dtype, field->shape, offset));
+    const size_t size = slot.fields_[i].nbytes();
+    if (size == 0) continue;
+    if (field->data == nullptr) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "field \"", field->name, "\" has a shape, but its data is null"));
+    }
+    std::memcpy(slot.fields_[i].data(), field->data, size);
+    offset += RoundUp(size, BatchSchema::kAlignment);
+  }
+  return Submit(std::move(slot), consumer, into);
+}
+
+const BatchSchema& PinnedStaging::schema() const { return *state_->schema; }
+
+TransferEngine& PinnedStaging::engine() const { return *state_->engine; }
+
+void PinnedStaging::AddStarvation(uint64_t count, int64_t nanos) {
+  state_->starvations.Add(count);
+  state_->starved_ns.Add(nanos);
+}
+
+PinnedStaging::Stats PinnedStaging::stats() const {
+  const State& state = *state_;
+  return {.batches = state.batches.value(),
+          .uploaded_bytes = state.uploaded_bytes.value(),
+          .pinned_bytes = state.entries.size() * state.schema->slot_bytes(),
+          .slot_waits = state.slot_waits.value(),
+          .slot_wait_ns = static_cast<int64_t>(state.slot_wait_ns.value()),
+          .slots_replaced = state.slots_replaced.value(),
+          .starvations = state.starvations.value(),
+          .starved_ns = static_cast<int64_t>(state.starved_ns.value())};
+}
+
+PinnedStaging::Slot::Slot(std::shared_ptr<State> state, size_t index)
+    : state_(std::move(state)),
+      index_(index),
+      fields_(state_->schema->size()) {}
+
+PinnedStaging::Slot& PinnedStaging::Slot::operator=(Slot&& other) noexcept {
+  if (this != &other) {
+    GiveBack();
+    state_ = std::move(other.state_);
+    index_ = other.index_;
+    storage_ = std::move(other.storage_);
+    fields_ = std::move(other.fields_);
+  }
+  return *this;
+}
+
+PinnedStaging::Slot::~Slot() { GiveBack(); }
+
+void PinnedStaging::Slot::GiveBack(bool sent) {
+  const std::shared_ptr<State> state = std::exchange(state_, nullptr);
+  if (state == nullptr || state->engine->device().InForkedChild()) return;
+  fields_.clear();
+  {
+    const std::scoped_lock lock(state->mutex);
+    state->entries[index_].storage = std::move(storage_);
+    state->free.insert(sent ? state->free.end() : state->free.begin(), index_);
+  }
+  state->returned.notify_one();
+}
+
+absl::Status PinnedStaging::Slot::Place(size_t field, DType dtype,
+                                        absl::Span<const int64_t> shape,
+                                        size_t offset) {
+  const FieldSpec& spec = state_->schema->fields()[field];
+  absl::StatusOr<Layout> layout = Layout::Contiguous(dtype, shape);
+  if (!layout.ok()) {
+    return Annotate(layout.status(), absl::StrCat("field \"", spec.name, "\""));
+  }
+  FERRY_RETURN_IF_ERROR(CheckFits(spec, *layout));
+  FERRY_ASSIGN_OR_RETURN(fields_[field],
+                         Tensor::View(storage_, *std::move(layout), offset));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<void*> PinnedStaging::Slot::Resize(
+    absl::string_view field, DType dtype, absl::Span<const int64_t> shape) {
+  if (state_ == nullptr) {
+    return absl::FailedPreconditionError(
+        "the slot has already been submitted; acquire another");
+  }
+  const BatchSchema& schema = *state_->schema;
+  FERRY_ASSIGN_OR_RETURN(const size_t index, schema.IndexOf(field));
+  FERRY_RETURN_IF_ERROR(Place(index, dtype, shape, schema.offset(index)));
+  return fields_[index].data<void>();
+}
+
+Batch PinnedStaging::Slot::host() const {
+  if (state_ == nullptr) return {};
+  Batch::Tensors tensors = fields_;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].storage()) {
+      tensors[i] = internal::EmptyField(state_->schema->fields()[i]);
+    }
+  }
+  return {state_->schema, std::move(tensors), Fence()};
+}
+
+}  // namespace ferry

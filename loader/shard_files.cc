@@ -1,0 +1,193 @@
+#include "ferry/loader/shard_files.h"
+
+#include <glob.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "ferry/loader/byte_source.h"
+#include "ferry/loader/megatron_index.h"
+#include "ferry/loader/shard_reader.h"
+#include "ferry/loader/token_format.h"
+#include "ferry/loader/token_header.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/dtype.h"
+
+namespace ferry::internal {
+namespace {
+
+// A path that cannot be examined counts too, so that opening it says why.
+bool MayExist(const std::string& path) {
+  struct stat info = {};
+  return lstat(path.c_str(), &info) == 0 || errno == EACCES;
+}
+
+bool IsFolder(const std::string& path) {
+  struct stat info = {};
+  return stat(path.c_str(), &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+std::string Sibling(absl::string_view path, absl::string_view suffix) {
+  return absl::StrCat(path.substr(0, path.size() - suffix.size()), suffix);
+}
+
+absl::StatusOr<std::vector<std::string>> Glob(const std::string& pattern) {
+  glob_t found = {};
+  const int result = glob(
+      pattern.c_str(), GLOB_NOSORT | GLOB_BRACE | GLOB_TILDE,
+      [](const char*, int error) -> int { return error == EACCES; }, &found);
+  std::vector<std::string> paths(found.gl_pathv,
+                                 found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  if (result != 0 && result != GLOB_NOMATCH) {
+    return absl::PermissionDeniedError(
+        absl::StrCat(pattern, ": a folder that it names cannot be read"));
+  }
+  // Not the locale's order: every rank and machine must agree.
+  std::sort(paths.begin(), paths.end());
+  paths.erase(std::unique(paths.begin(), paths.end()), paths.end());
+  return paths;
+}
+
+absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
+  if (pattern.empty() || absl::StrContains(pattern, '\0')) {
+    return absl::InvalidArgumentError(
+        "the path of the token files is empty or holds a null character");
+  }
+  // A name that exists is not a glob, whatever characters it has.
+  const std::string index = pattern + ".idx";
+  if (MayExist(pattern) && !(IsFolder(pattern) && MayExist(index))) {
+    return std::vector{pattern};
+  }
+  if (MayExist(index)) return std::vector{index};
+  for (const std::string& candidate : {pattern, index}) {
+    FERRY_ASSIGN_OR_RETURN(std::vector<std::string> paths, Glob(candidate));
+    if (!paths.empty()) return paths;
+  }
+  if (MayExist(pattern + ".bin")) {
+    return absl::NotFoundError(
+        absl::StrCat(index, ": no such file, though ", pattern,
+                     ".bin exists; a Megatron prefix needs both"));
+  }
+  return absl::NotFoundError(
+      absl::StrCat(pattern, pattern.find_first_of("*?[{") == std::string::npos
+                                ? ": no such file"
+                                : ": no file matches"));
+}
+
+absl::StatusOr<TokenShard> ReadIndex(const std::string& path) {
+  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<ByteSource> file,
+                         ByteSource::OpenFile(path));
+  return ParseMegatronIndex(*file);
+}
+
+// Completes what an index says with the .bin file at `path`.
+absl::StatusOr<TokenShard> ReadIndexedData(const std::string& path,
+                                           TokenShard shard) {
+  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<ByteSource> file,
+                         ByteSource::OpenFile(path));
+  FERRY_RETURN_IF_ERROR(CheckShardSize(shard, file->size()));
+  FERRY_ASSIGN_OR_RETURN(shard.fingerprint, FingerprintShard(*file, shard));
+  shard.path = path;
+  return shard;
+}
+
+absl::StatusOr<TokenShard> ReadPair(const std::string& either) {
+  const std::string index = Sibling(either, ".idx");
+  const std::string data = Sibling(either, ".bin");
+  absl::StatusOr<TokenShard> shard = ReadIndex(index);
+  FERRY_RETURN_IF_ERROR(Annotate(shard.status(), index));
+  shard = ReadIndexedData(data, *std::move(shard));
+  FERRY_RETURN_IF_ERROR(Annotate(shard.status(), data));
+  return shard;
+}
+
+absl::StatusOr<TokenShard> ReadSingle(const std::string& path,
+                                      TokenFormat format) {
+  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<ByteSource> file,
+                         ByteSource::OpenFile(path));
+  FERRY_ASSIGN_OR_RETURN(TokenShard shard, ParseTokenHeader(*file, format));
+  if (shard.format == TokenFormat::kMegatron) {
+    return absl::InvalidArgumentError(
+        "it is a Megatron index; name it PREFIX.idx, beside PREFIX.bin");
+  }
+  // A few raw tokens can pass for text.
+  if (format == TokenFormat::kAuto && shard.format == TokenFormat::kText &&
+      (absl::EndsWith(path, ".bin") || absl::EndsWith(path, ".npy"))) {
+    return UndetectableFormat();
+  }
+  FERRY_ASSIGN_OR_RETURN(shard.fingerprint, FingerprintShard(*file, shard));
+  shard.path = path;
+  return shard;
+}
+
+absl::StatusOr<TokenShard> ReadShard(const std::string& path,
+                                     TokenFormat format) {
+  const bool is_index = absl::EndsWith(path, ".idx");
+  const bool is_data = absl::EndsWith(path, ".bin");
+  const bool paired = is_index || (is_data && MayExist(Sibling(path, ".idx")));
+  if ((format == TokenFormat::kMegatron && (is_index || is_data)) ||
+      (format == TokenFormat::kAuto && paired)) {
+    return ReadPair(path);
+  }
+  absl::StatusOr<TokenShard> shard = ReadSingle(path, format);
+  FERRY_RETURN_IF_ERROR(Annotate(shard.status(), path));
+  if (paired &&
+      (format == TokenFormat::kRaw16 || format == TokenFormat::kRaw32)) {
+    // An index that can be read knows the width better than the user.
+    const absl::StatusOr<TokenShard> index = ReadIndex(Sibling(path, ".idx"));
+    if (index.ok() && SizeOf(index->dtype) != SizeOf(shard->dtype)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          path, ": it was named as ", TokenFormatName(format),
+          ", but the Megatron index beside it says ", DTypeName(index->dtype),
+          "; name the format megatron, or none"));
+    }
+  }
+  return shard;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<TokenShard>> FindShards(const std::string& pattern,
+                                                   TokenFormat format,
+                                                   size_t limit) {
+  FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, Expand(pattern));
+  if (paths.size() > limit) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(pattern, ": it matches ", paths.size(),
+                     " files, and there is room for ", limit, " more shards"));
+  }
+  const bool pairs =
+      format == TokenFormat::kAuto || format == TokenFormat::kMegatron;
+  std::vector<TokenShard> shards;
+  for (const std::string& path : paths) {
+    if (pairs && absl::EndsWith(path, ".idx") &&
+        std::binary_search(paths.begin(), paths.end(), Sibling(path, ".bin"))) {
+      continue;
+    }
+    FERRY_ASSIGN_OR_RETURN(TokenShard shard, ReadShard(path, format));
+    // Most likely a README that the glob caught.
+    if (!shards.empty() && (shard.format == TokenFormat::kText) !=
+                               (shards[0].format == TokenFormat::kText)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          shard.path, ": it is ", TokenFormatName(shard.format), ", but ",
+          shards[0].path, " is ", TokenFormatName(shards[0].format),
+          "; narrow the glob ", pattern));
+    }
+    shards.push_back(std::move(shard));
+  }
+  return shards;
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,407 @@
+#include "ferry/loader/token_loader.h"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "ferry/loader/batch_plan.h"
+#include "ferry/loader/deliver.h"
+#include "ferry/loader/pinned_staging.h"
+#include "ferry/loader/slot_filler.h"
+#include "ferry/loader/token_source.h"
+#include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/base/trace_sink.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry {
+namespace {
+
+using std::chrono::nanoseconds;
+
+// How often a thread that waits for a slot looks whether it should stop.
+constexpr nanoseconds kStopInterval = std::chrono::milliseconds(5);
+
+// Device memory for one batch that was read ahead: a destination for each
+// field. It is allocated once, so the thread never calls the trainer's
+// allocator, which may not be safe during a graph capture.
+using Landing = std::vector<Destination>;
+
+absl::StatusOr<Landing> AllocateLanding(const PinnedStaging& staging,
+                                        Stream& stream) {
+  const BatchSchema& schema = staging.schema();
+  FERRY_ASSIGN_OR_RETURN(
+      const Storage storage,
+      staging.engine().allocator().Allocate(schema.slot_bytes(), stream));
+  Landing landing;
+  for (size_t i = 0; i < schema.size(); ++i) {
+    const FieldSpec& field = schema.fields()[i];
+    FERRY_ASSIGN_OR_RETURN(
+        Tensor tensor, Tensor::View(storage, field.dtype,
+                                    {static_cast<int64_t>(field.max_elements)},
+                                    schema.offset(i)));
+    landing.push_back({field.name, std::move(tensor)});
+  }
+  return landing;
+}
+
+// A batch that has been read and whose upload is queued.
+struct Uploaded {
+  Batch device;
+  Batch host;
+  BatchPosition end;
+  int64_t read_start_ns = 0;
+};
+
+}  // namespace
+
+class TokenLoader::Impl {
+ public:
+  Impl(std::unique_ptr<PinnedStaging> staging,
+       const std::shared_ptr<const TokenSource>& source, Options& options)
+      : staging_(std::move(staging)),
+        engine_(staging_->engine()),
+        filler_(source, options.epochs, options.plan.rank,
+                std::move(options.derive)),
+        epochs_(options.epochs),
+        block_is_open_(options.plan.shuffle_block == 0),
+        consumed_{.batch_size = options.batch_size,
+                  .plan = options.plan,
+                  .data_name = source->name(),
+                  .data_shards = source->shards().size(),
+                  .data_tokens = source->tokens(),
+                  .data_fingerprint = source->fingerprint()} {
+    consumed_.plan.rank = 0;
+    if (consumed_.plan.shuffle_seed && block_is_open_) {
+      consumed_.plan.shuffle_block = options.batch_size.tokens;
+    }
+  }
+
+  ~Impl() {
+    if (!thread_.joinable()) return;
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    wake_reader_.notify_one();
+    thread_.join();
+  }
+
+  Device& device() const { return engine_.device(); }
+
+  absl::Status StartThread(int prefetch) {
+    FERRY_ASSIGN_OR_RETURN(
+        upload_stream_,
+        device().CreateStream({.name = "loader", .high_priority = true}));
+    for (int i = 0; i < prefetch; ++i) {
+      FERRY_ASSIGN_OR_RETURN(Landing landing,
+                             AllocateLanding(*staging_, *upload_stream_));
+      landings_.push_back(std::move(landing));
+    }
+    thread_ = std::thread([this] { ReadAhead(); });
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<TokenBatch> Next(Stream& consumer,
+                                  absl::Span<const Destination> into) {
+    FERRY_RETURN_IF_ERROR(device().health());
+    FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("taking a loader's batch"));
+    const TraceRange range(engine_.trace(), "next batch");
+    const int64_t start_ns = MonotonicNanos();
+    FERRY_ASSIGN_OR_RETURN(Uploaded batch,
+                           landings_.empty()
+                               ? ReadNow(consumer, into)
+                               : TakeReady(consumer, into, start_ns));
+    batches_.Add();
+    tokens_.Add(consumed_.batch_size.tokens);
+    return TokenBatch{std::move(batch.device), std::move(batch.host),
+                      batch.end.batches - 1, batch.end.epoch};
+  }
+
+  bool WaitReady(nanoseconds timeout) {
+    if (landings_.empty() || device().InForkedChild()) return true;
+    // Longer would overflow the clock.
+    timeout = std::min<nanoseconds>(timeout, std::chrono::hours(24 * 365));
+    std::unique_lock lock(mutex_);
+    return AwaitReader(lock, MonotonicNanos(), timeout);
+  }
+
+  absl::Status SetBatchSize(const BatchSize& size) {
+    if (size == consumed_.batch_size) return absl::OkStatus();
+    LoaderCursor cursor = consumed_;
+    cursor.batch_size = size;
+    return Restart(cursor);
+  }
+
+  absl::Status Seek(const LoaderCursor& saved) {
+    LoaderCursor cursor = consumed_;
+    if (block_is_open_) cursor.plan.shuffle_block = 0;
+    FERRY_RETURN_IF_ERROR(CheckResumable(saved, cursor));
+    cursor.position = saved.position;
+    cursor.batch_size = saved.batch_size;
+    cursor.plan.shuffle_block = saved.plan.shuffle_block;
+    return Restart(cursor);
+  }
+
+  LoaderCursor cursor() const {
+    // In a forked child the lock may be held for good, and nothing changes.
+    if (device().InForkedChild()) return consumed_;
+    const std::scoped_lock lock(mutex_);
+    return consumed_;
+  }
+
+  Stats stats() const {
+    return {batches_.value(), tokens_.value(), starvations_.value(),
+            static_cast<int64_t>(starved_ns_.value())};
+  }
+
+ private:
+  // Discards what was read ahead, and goes on from `cursor`.
+  absl::Status Restart(const LoaderCursor& cursor) {
+    FERRY_RETURN_IF_ERROR(device().health());
+    FERRY_RETURN_IF_ERROR(internal::CheckTokenFields(
+        staging_->schema(), cursor.plan, cursor.batch_size));
+    std::deque<Uploaded> discarded;
+    {
+      const std::scoped_lock lock(mutex_);
+      consumed_ = cursor;
+      discarded.swap(ready_);
+      failure_ = absl::OkStatus();
+      ++generation_;
+    }
+    wake_reader_.notify_one();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Uploaded> Read(PinnedStaging::Slot slot, const BatchPlan& plan,
+                                const BatchSize& size,
+                                const BatchPosition& from, Stream& stream,
+                                absl::Span<const Destination> into) {
+    const TraceRange range(engine_.trace(), "read a batch");
+    Uploaded batch = {.read_start_ns = MonotonicNanos()};
+    FERRY_ASSIGN_OR_RETURN(
+        const std::optional<BatchPosition> end,
+        filler_.Fill(staging_->schema(), plan, size, from, slot));
+    if (!end) {
+      return absl::OutOfRangeError(absl::StrCat("the data has ended, after ",
+                                                epochs_, " epochs and ",
+                                                from.batches, " batches"));
+    }
+    batch.end = *end;
+    batch.host = slot.host();
+    FERRY_ASSIGN_OR_RETURN(batch.device,
+                           staging_->Submit(std::move(slot), stream, into));
+    return batch;
+  }
+
+  absl::StatusOr<Uploaded> ReadNow(Stream& consumer,
+                                   absl::Span<const Destination> into) {
+    FERRY_ASSIGN_OR_RETURN(PinnedStaging::Slot slot, staging_->Acquire());
+    FERRY_ASSIGN_OR_RETURN(
+        Uploaded batch,
+        Read(std::move(slot), consumed_.plan, consumed_.batch_size,
+             consumed_.position, consumer, into));
+    AddStarvation(MonotonicNanos() - batch.read_start_ns, true);
+    const std::scoped_lock lock(mutex_);
+    consumed_.position = batch.end;
+    return batch;
+  }
+
+  // Waits until there is a batch or a failure. The time since the reader got
+  // its slot is starvation; before that it was waiting for the device.
+  bool AwaitReader(std::unique_lock<std::mutex>& lock, int64_t start_ns,
+                   std::optional<nanoseconds> timeout) {
+    const auto answered = [&] { return !ready_.empty() || !failure_.ok(); };
+    if (answered()) return true;
+    if (std::exchange(paused_, false)) wake_reader_.notify_one();
+    if (timeout) {
+      wake_consumer_.wait_for(lock, *timeout, answered);
+    } else {
+      wake_consumer_.wait(lock, answered);
+    }
+    const std::optional<int64_t> since =
+        ready_.empty() ? reading_since_ns_ : ready_.front().read_start_ns;
+    if (since) {
+      AddStarvation(MonotonicNanos() - std::max(start_ns, *since),
+                    !ready_.empty());
+    }
+    return answered();
+  }
+
+  absl::StatusOr<Uploaded> TakeReady(Stream& consumer,
+                                     absl::Span<const Destination> into,
+                                     int64_t start_ns) {
+    std::unique_lock lock(mutex_);
+    AwaitReader(lock, start_ns, std::nullopt);
+    if (ready_.empty()) {
+      paused_ = true;
+      return std::exchange(failure_, absl::OkStatus());
+    }
+    // Only this thread removes batches, and adding one moves none.
+    Uploaded& front = ready_.front();
+    lock.unlock();
+
+    FERRY_RETURN_IF_ERROR(consumer.WaitFor(front.device.ready()));
+    FERRY_ASSIGN_OR_RETURN(
+        Batch delivered,
+        internal::Deliver(engine_, staging_->schema().shared_from_this(),
+                          front.device.tensors(), consumer, into));
+
+    lock.lock();
+    Uploaded batch = std::move(front);
+    ready_.pop_front();
+    consumed_.position = batch.end;
+    lock.unlock();
+    wake_reader_.notify_one();
+    batch.device = std::move(delivered);
+    return batch;
+  }
+
+  void AddStarvation(int64_t nanos, bool ended) {
+    starvations_.Add(ended ? 1 : 0);
+    starved_ns_.Add(nanos);
+    staging_->AddStarvation(ended ? 1 : 0, nanos);
+  }
+
+  // The thread. Landings are used in turn, so the next is free whenever fewer
+  // batches are ready than there are landings; Submit then orders its upload
+  // after the copy that last read it.
+  void ReadAhead() {
+    size_t next_landing = 0;
+    std::unique_lock lock(mutex_);
+    while (true) {
+      wake_reader_.wait(lock, [&] {
+        return stopping_ ||
+               (ready_.size() < landings_.size() && failure_.ok() && !paused_);
+      });
+      if (stopping_) return;
+      lock.unlock();
+      absl::StatusOr<PinnedStaging::Slot> slot =
+          staging_->Acquire(kStopInterval);
+      lock.lock();
+      if (stopping_ || absl::IsDeadlineExceeded(slot.status())) continue;
+
+      const uint64_t generation = generation_;
+      const BatchPlan plan = consumed_.plan;
+      const BatchSize size = consumed_.batch_size;
+      const BatchPosition from =
+          ready_.empty() ? consumed_.position : ready_.back().end;
+      reading_since_ns_ = MonotonicNanos();
+      lock.unlock();
+      absl::StatusOr<Uploaded> batch =
+          slot.ok() ? Read(*std::move(slot), plan, size, from, *upload_stream_,
+                           landings_[next_landing])
+                    : slot.status();
+      lock.lock();
+      reading_since_ns_.reset();
+      if (generation != generation_) continue;
+      if (batch.ok()) {
+        ready_.push_back(*std::move(batch));
+        next_landing = (next_landing + 1) % landings_.size();
+      } else {
+        failure_ = batch.status();
+      }
+      wake_consumer_.notify_one();
+    }
+  }
+
+  const std::unique_ptr<PinnedStaging> staging_;
+  TransferEngine& engine_;
+  internal::SlotFiller filler_;  // The thread's, if there is one.
+  const uint64_t epochs_;
+  const bool block_is_open_;
+  std::shared_ptr<Stream> upload_stream_;
+  std::vector<Landing> landings_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable wake_reader_;
+  std::condition_variable wake_consumer_;
+  // Only the consumer writes it, so the consumer reads it without the lock.
+  LoaderCursor consumed_;
+  std::deque<Uploaded> ready_;
+  absl::Status failure_;  // Of the batch after those that are ready.
+  // After a failure was reported, until the batch is asked for again.
+  bool paused_ = false;
+  bool stopping_ = false;
+  uint64_t generation_ = 0;  // Raised when what is being read is not wanted.
+  std::optional<int64_t> reading_since_ns_;
+
+  Counter batches_;
+  Counter tokens_;
+  Counter starvations_;
+  Counter starved_ns_;
+  std::thread thread_;
+};
+
+TokenLoader::TokenLoader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+TokenLoader::~TokenLoader() {
+  // A forked child has no thread to join, and its locks may be held for good.
+  if (impl_->device().InForkedChild()) std::ignore = impl_.release();
+}
+
+absl::StatusOr<std::unique_ptr<TokenLoader>> TokenLoader::Create(
+    PinnedStaging& staging, std::shared_ptr<const TokenSource> source,
+    Options options) {
+  if (source == nullptr) {
+    return absl::InvalidArgumentError("a token loader needs a token source");
+  }
+  if (options.prefetch < 0 || options.prefetch > kMaxPrefetch) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("loader.prefetch is ", options.prefetch,
+                     "; give from 0 to ", kMaxPrefetch));
+  }
+  FERRY_RETURN_IF_ERROR(CheckBatchPlan(options.plan));
+  if (source->vocab_size() != 0 &&
+      static_cast<uint32_t>(options.plan.bos_token.value_or(0)) >=
+          source->vocab_size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("bos_token is ", *options.plan.bos_token,
+                     ", outside the vocabulary of ", source->vocab_size()));
+  }
+  FERRY_RETURN_IF_ERROR(internal::CheckTokenFields(
+      staging.schema(), options.plan, options.batch_size));
+  auto impl = std::make_unique<Impl>(staging.Share(), source, options);
+  if (options.resume) FERRY_RETURN_IF_ERROR(impl->Seek(*options.resume));
+  if (options.prefetch > 0) {
+    FERRY_RETURN_IF_ERROR(impl->StartThread(options.prefetch));
+  }
+  return std::unique_ptr<TokenLoader>(new TokenLoader(std::move(impl)));
+}
+
+absl::StatusOr<TokenBatch> TokenLoader::Next(
+    Stream& consumer, absl::Span<const Destination> into) {
+  return impl_->Next(consumer, into);
+}
+
+bool TokenLoader::WaitReady(nanoseconds timeout) {
+  return impl_->WaitReady(timeout);
+}
+
+absl::Status TokenLoader::SetBatchSize(const BatchSize& size) {
+  return impl_->SetBatchSize(size);
+}
+
+LoaderCursor TokenLoader::cursor() const { return impl_->cursor(); }
+
+absl::Status TokenLoader::Seek(const LoaderCursor& cursor) {
+  return impl_->Seek(cursor);
+}
+
+TokenLoader::Stats TokenLoader::stats() const { return impl_->stats(); }
+
+}  // namespace ferry
