@@ -1,0 +1,76 @@
+#ifndef FERRY_RUNTIME_COMPONENT_SET_H_
+#define FERRY_RUNTIME_COMPONENT_SET_H_
+
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "ferry/memory/base/process.h"
+
+namespace ferry::internal {
+
+// The components of one kind that a runtime has made, which it does not own.
+// Thread-safe. The components may outlive it.
+template <typename Component>
+class ComponentSet {
+ public:
+  using Stats = typename Component::Stats;
+  // Adds the last statistics of a component that is going away to `total`.
+  using Retire = void (*)(const Stats& last, Stats& total);
+
+  explicit ComponentSet(Retire retire) : retire_(retire) {}
+
+  std::shared_ptr<Component> Adopt(std::unique_ptr<Component> component) {
+    std::shared_ptr<Component> shared(
+        component.release(),
+        [ledger = ledger_, retire = retire_](Component* going) {
+          const std::unique_ptr<Component> owner(going);
+          if (ledger->fork.InChild()) return;
+          const Stats last = going->stats();
+          const std::lock_guard lock(ledger->mutex);
+          retire(last, ledger->retired);
+        });
+    const std::lock_guard lock(ledger_->mutex);
+    std::erase_if(members_, [](const auto& weak) { return weak.expired(); });
+    members_.push_back(shared);
+    return shared;
+  }
+
+  struct Snapshot {
+    std::vector<std::shared_ptr<Component>> living;
+    Stats retired;
+  };
+
+  Snapshot snapshot() const {
+    Snapshot snapshot;
+    const std::lock_guard lock(ledger_->mutex);
+    for (const std::weak_ptr<Component>& member : members_) {
+      if (auto living = member.lock()) {
+        snapshot.living.push_back(std::move(living));
+      }
+    }
+    snapshot.retired = ledger_->retired;
+    return snapshot;
+  }
+
+  void EditRetired(void (*edit)(Stats& retired)) {
+    const std::lock_guard lock(ledger_->mutex);
+    edit(ledger_->retired);
+  }
+
+ private:
+  struct Ledger {
+    ForkDetector fork;
+    std::mutex mutex;
+    Stats retired;
+  };
+
+  Retire retire_;
+  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  std::vector<std::weak_ptr<Component>> members_;  // Under the ledger's mutex.
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_RUNTIME_COMPONENT_SET_H_

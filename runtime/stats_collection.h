@@ -1,0 +1,43 @@
+// From the components' own statistics to a ferry.RuntimeStats.
+
+#ifndef FERRY_RUNTIME_STATS_COLLECTION_H_
+#define FERRY_RUNTIME_STATS_COLLECTION_H_
+
+#include <cstdint>
+
+#include "ferry/runtime/component_set.h"
+#include "ferry/runtime/options.h"
+#include "ferry/runtime/trace_recorder.h"
+
+namespace ferry {
+
+class RuntimeStats;
+
+namespace internal {
+
+// The components of which a runtime can have any number.
+struct ComponentSets {
+  ComponentSets();
+  void ResetPeaks();
+
+  ComponentSet<PinnedStaging> stagings;
+  ComponentSet<DelayedDeviceHostHandler> readbacks;
+  ComponentSet<SavedTensors> policies;
+};
+
+struct StatsSources {
+  const RuntimeOptions& options;
+  TransferEngine& engine;
+  const ComponentSets& sets;
+  const BufferRegistry& buffers;
+  const Residency& residency;
+  const TraceRecorder* recorder;  // May be null.
+  int64_t elapsed_ns;
+};
+
+RuntimeStats CollectStats(const StatsSources& sources);
+
+}  // namespace internal
+}  // namespace ferry
+
+#endif  // FERRY_RUNTIME_STATS_COLLECTION_H_
