@@ -43,7 +43,7 @@ struct SavedTensorOptions {
   // The first rule that matches a tensor's tags applies.
   std::vector<Rule> rules;
 
-  // For debugging: checks every recomputed storage against a checksum of the
+  // For debugging: checks every recomputed storage against a copy of the
   // original. It blocks the host twice for each one.
   bool verify_recompute = false;
 };

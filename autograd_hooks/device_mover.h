@@ -1,0 +1,100 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_DEVICE_MOVER_H_
+#define FERRY_AUTOGRAD_HOOKS_DEVICE_MOVER_H_
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "ferry/autograd_hooks/entry.h"
+#include "ferry/autograd_hooks/observer.h"
+#include "ferry/memory/codec/codec.h"
+#include "ferry/memory/device/device.h"
+#include "ferry/memory/storage.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry::internal {
+
+// Tracks of the engine's timeline.
+inline constexpr const char* kEncodeTrack = "encode";
+inline constexpr const char* kDecodeTrack = "decode";
+inline constexpr const char* kRecomputeTrack = "recompute";
+inline constexpr const char* kOffloadWaitTrack = "wait: offload";
+inline constexpr const char* kRestoreWaitTrack = "wait: restore";
+
+// An entry with its bytes.
+struct Payload : Entry {
+  // Makes `storage`, ready in `stream`'s order, the whole plain form.
+  void Hold(Storage storage, Stream& stream);
+
+  bool Covers(size_t offset, size_t length) const {
+    return offset >= span_offset && offset + length <= span_offset + span_size;
+  }
+
+  // Widens the span to take in a range, before anything has been copied. A span
+  // of half the storage or more becomes the whole: other views tend to follow.
+  void Cover(size_t offset, size_t length);
+
+  size_t span_offset = 0;  // In the original storage.
+  std::string name;        // Only while tracing.
+
+  // The device form, plain or coded. For the plain one, `span_at` is where in
+  // it the span starts.
+  Storage bytes;
+  size_t span_at = 0;
+  // It can be read after `fetched`, or if that is empty in `writer`'s order.
+  Fence fetched;
+  std::shared_ptr<Stream> writer;
+
+  absl::InlinedVector<Storage, 1> host_pieces;
+  Fence offloaded;
+  Storage spill;  // See Note [Primary and spill].
+};
+
+// Storages that the trainer has seen. Dropping one may run the trainer's code,
+// so that is left until no lock is held.
+using Discarded = absl::InlinedVector<Storage, 4>;
+
+// Moves the bytes of Payloads. It decides nothing. Thread-compatible.
+class DeviceMover final : public Mover {
+ public:
+  DeviceMover(TransferEngine& engine, Observer& observer)
+      : engine_(engine), observer_(observer) {}
+
+  // Sets the trainer's stream, and the place for what is discarded, for the
+  // moves that follow.
+  void Bind(Stream& stream, Discarded& discarded) {
+    stream_ = &stream;
+    discarded_ = &discarded;
+  }
+
+  // Whether the codec's kernels are timed even without a trace.
+  void set_timing(bool timing) { timing_ = timing; }
+
+  absl::Status Encode(Entry& entry, size_t capacity) override;
+  absl::Status Decode(Entry& entry) override;
+  absl::Status Offload(Entry& entry) override;
+  absl::Status Drop(Entry& entry) override;
+  absl::Status Fetch(Entry& entry, bool urgent) override;
+  absl::Status Acquire(Entry& entry) override;
+  bool HeldElsewhere(const Entry& entry) const override;
+
+ private:
+  // Runs one of the codec's kernels, and returns a fence after it.
+  absl::StatusOr<Fence> RunCodec(const char* track, const Payload& payload,
+                                 absl::FunctionRef<absl::Status()> launch);
+
+  TransferEngine& engine_;
+  Observer& observer_;
+  Codec codec_;
+  Stream* stream_ = nullptr;
+  Discarded* discarded_ = nullptr;
+  bool timing_ = false;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_DEVICE_MOVER_H_
