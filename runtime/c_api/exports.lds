@@ -1,0 +1,4 @@
+FERRY_1 {
+  global: Ferry*;
+  local: *;
+};

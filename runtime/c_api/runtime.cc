@@ -1,0 +1,142 @@
+#include "ferry/runtime/c_api/runtime.h"
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/string_view.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/device/open.h"
+#include "ferry/memory/device_allocator.h"
+#include "ferry/runtime/c_api/handles.h"
+#include "ferry/runtime/runtime.h"
+
+namespace ferry::c_api {
+namespace {
+
+class ForeignAllocator final : public DeviceAllocator {
+ public:
+  explicit ForeignAllocator(const FerryAllocator& allocator)
+      : allocator_(allocator) {}
+  ~ForeignAllocator() override {
+    if (allocator_.release != nullptr) allocator_.release(allocator_.context);
+  }
+
+ private:
+  absl::StatusOr<Block> AllocateBlock(size_t size, Stream& stream) override {
+    FERRY_RETURN_IF_ERROR(stream.device().health());
+    void* data = nullptr;
+    FerryOwner owner = {};
+    FERRY_RETURN_IF_ERROR(ToStatus(allocator_.allocate(
+        allocator_.context, size, stream.native_handle(), &data, &owner)));
+    Block block = {data, std::make_unique<ForeignOwner>(owner)};
+    if (data == nullptr) {
+      return absl::InternalError(
+          "the trainer's allocator returned neither memory nor an error");
+    }
+    return block;
+  }
+
+  FerryAllocator allocator_;
+};
+
+absl::StatusOr<RuntimeEnvironment> MakeEnvironment(
+    const char* device, const FerryAllocator* allocator) {
+  RuntimeEnvironment environment;
+  if (allocator != nullptr) {
+    environment.allocator = std::make_shared<ForeignAllocator>(*allocator);
+    if (allocator->allocate == nullptr) {
+      return absl::InvalidArgumentError(
+          "the FerryAllocator has no `allocate`; pass null for Ferry's own");
+    }
+  }
+  FERRY_ASSIGN_OR_RETURN(environment.device, OpenDevice(device));
+  return environment;
+}
+
+}  // namespace
+}  // namespace ferry::c_api
+
+using ferry::c_api::ToError;
+using ferry::c_api::ToHandle;
+
+FerryError* FerryRuntimeCreate(const char* config, size_t config_size,
+                               const char* device,
+                               const FerryAllocator* allocator,
+                               FerryRuntime** out) {
+  FERRY_C_ASSIGN_OR_RETURN(const ferry::RuntimeEnvironment environment,
+                           ferry::c_api::MakeEnvironment(device, allocator));
+  return ToHandle(ferry::Runtime::Create(absl::string_view(config, config_size),
+                                         environment),
+                  out);
+}
+
+FerryError* FerryRuntimeCreateFromFile(const char* path, const char* device,
+                                       const FerryAllocator* allocator,
+                                       FerryRuntime** out) {
+  FERRY_C_ASSIGN_OR_RETURN(const ferry::RuntimeEnvironment environment,
+                           ferry::c_api::MakeEnvironment(device, allocator));
+  return ToHandle(ferry::Runtime::CreateFromFile(path, environment), out);
+}
+
+void FerryRuntimeDestroy(FerryRuntime* runtime) { delete runtime; }
+
+FerryString* FerryRuntimeDeviceName(const FerryRuntime* runtime) {
+  return new FerryString{runtime->runtime->device().name()};
+}
+
+FerryString* FerryRuntimeStats(const FerryRuntime* runtime) {
+  return new FerryString{runtime->runtime->StatsJson()};
+}
+
+FerryString* FerryRuntimeSummary(const FerryRuntime* runtime) {
+  return new FerryString{runtime->runtime->Summary()};
+}
+
+FerryString* FerryRuntimeAdvice(const FerryRuntime* runtime) {
+  return new FerryString{absl::StrJoin(runtime->runtime->Advice(), "\n")};
+}
+
+void FerryRuntimeResetPeaks(FerryRuntime* runtime) {
+  runtime->runtime->ResetPeaks();
+}
+
+FerryError* FerryRuntimeWriteTrace(FerryRuntime* runtime, const char* path) {
+  return ToError(runtime->runtime->WriteTrace(path));
+}
+
+FerryError* FerryRuntimeWriteProfile(FerryRuntime* runtime, const char* path) {
+  return ToError(runtime->runtime->WriteProfile(path));
+}
+
+FerryError* FerryRuntimeTrim(FerryRuntime* runtime) {
+  ferry::TransferEngine& engine = runtime->runtime->engine();
+  const absl::Status status = engine.pinned_pool().Trim();
+  return ToError(status.ok() ? engine.device().TrimMemory() : status);
+}
+
+FerryError* FerryStreamCreate(FerryRuntime* runtime, FerryStream** out) {
+  return ToHandle(runtime->runtime->device().CreateStream(), out);
+}
+
+FerryError* FerryStreamBorrow(FerryRuntime* runtime, void* native_handle,
+                              FerryStream** out) {
+  return ToHandle(runtime->runtime->device().BorrowStream(native_handle), out);
+}
+
+void FerryStreamDestroy(FerryStream* stream) { delete stream; }
+
+void* FerryStreamNativeHandle(const FerryStream* stream) {
+  return stream->stream->native_handle();
+}
+
+FerryError* FerryStreamWait(FerryStream* stream, FerryStream* other) {
+  return ToError(stream->stream->WaitFor(*other->stream));
+}
+
+FerryError* FerryStreamSynchronize(FerryStream* stream) {
+  return ToError(stream->stream->Synchronize());
+}

@@ -1,0 +1,167 @@
+#include "ferry/runtime/c_api/saved_tensors.h"
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/runtime/c_api/handles.h"
+#include "ferry/runtime/runtime.h"
+
+struct FerrySavedTensors {
+  std::shared_ptr<ferry::SavedTensors> policy;
+};
+
+struct FerrySaved {
+  ferry::SavedTensor saved;
+};
+
+struct FerryScope {
+  ferry::SavedTensors::Scope scope;
+};
+
+struct FerryOutputs {
+  std::vector<ferry::Tensor> tensors;
+};
+
+struct FerryRecipe {
+  ferry::Recipe recipe;
+};
+
+namespace ferry::c_api {
+namespace {
+
+Savable ToSavable(FerrySavable savable) {
+  return {savable.tensor->tensor, savable.identity};
+}
+
+RecomputeFunction ToFunction(FerryRecomputeFunction function,
+                             const FerryOwner& state) {
+  return [function, state = std::make_shared<ForeignOwner>(state)](
+             absl::Span<const Tensor> inputs,
+             Stream& stream) -> absl::StatusOr<std::vector<Tensor>> {
+    std::vector<FerryTensor> handles;
+    std::vector<const FerryTensor*> pointers;
+    handles.reserve(inputs.size());
+    for (const Tensor& input : inputs) {
+      handles.push_back({input});
+      pointers.push_back(&handles.back());
+    }
+    FerryStream lent = {stream.shared_from_this()};
+    FerryOutputs outputs;
+    FERRY_RETURN_IF_ERROR(
+        ToStatus(function(state->get().context, pointers.data(),
+                          pointers.size(), &lent, &outputs)));
+    return std::move(outputs.tensors);
+  };
+}
+
+}  // namespace
+}  // namespace ferry::c_api
+
+using ferry::c_api::ToError;
+using ferry::c_api::ToHandle;
+using ferry::c_api::ToSavable;
+
+FerryError* FerrySavedTensorsCreate(FerryRuntime* runtime,
+                                    const size_t* device_budget,
+                                    FerrySavedTensors** out) {
+  const std::shared_ptr<ferry::Runtime>& owner = runtime->runtime;
+  if (device_budget == nullptr) {
+    *out = new FerrySavedTensors{{owner, &owner->saved_tensors()}};
+    return nullptr;
+  }
+  ferry::SavedTensors::Options options = owner->options().saved_tensors;
+  options.device_budget = *device_budget;
+  return ToHandle(owner->NewSavedTensors(options), out);
+}
+
+void FerrySavedTensorsDestroy(FerrySavedTensors* policy) { delete policy; }
+
+FerryError* FerrySavedTensorsPack(FerrySavedTensors* policy,
+                                  FerrySavable tensor, FerryStream* stream,
+                                  FerrySaved** out) {
+  return ToHandle(policy->policy->Pack(ToSavable(tensor), *stream->stream),
+                  out);
+}
+
+FerryError* FerrySavedUnpack(const FerrySaved* saved, FerryStream* stream,
+                             FerryTensor** out) {
+  return ToHandle(ferry::SavedTensors::Unpack(saved->saved, *stream->stream),
+                  out);
+}
+
+void FerrySavedDestroy(FerrySaved* saved) { delete saved; }
+
+FerryError* FerrySavedTensorsSettle(FerrySavedTensors* policy,
+                                    FerryStream* stream) {
+  return ToError(policy->policy->Settle(*stream->stream));
+}
+
+void FerrySavedTensorsSetResident(FerrySavedTensors* policy,
+                                  const FerryTensor* tensor, bool resident) {
+  if (resident) {
+    policy->policy->RegisterResident(tensor->tensor.storage());
+  } else {
+    policy->policy->UnregisterResident(tensor->tensor.storage());
+  }
+}
+
+void FerrySavedTensorsCountResidentHit(FerrySavedTensors* policy) {
+  policy->policy->CountResidentHit();
+}
+
+void FerrySavedTensorsCountPassedThrough(FerrySavedTensors* policy) {
+  policy->policy->CountPassedThrough();
+}
+
+FerrySavedCounts FerrySavedTensorsCounts(const FerrySavedTensors* policy) {
+  const ferry::SavedTensors::Stats stats = policy->policy->stats();
+  return {stats.resident_hits, stats.cpu_copies, stats.retained_bytes,
+          stats.live_bytes};
+}
+
+FerryError* FerryScopeCreate(FerrySavedTensors* policy, const char* tag,
+                             FerryPlacement placement, FerryScope** out) {
+  if (static_cast<unsigned>(placement) > FERRY_PLACE_EXCLUDE) {
+    return ToError(
+        absl::InvalidArgumentError("the placement is not a FerryPlacement"));
+  }
+  *out = new FerryScope{
+      {*policy->policy, tag, static_cast<ferry::Placement>(placement)}};
+  return nullptr;
+}
+
+void FerryScopeDestroy(FerryScope* scope) { delete scope; }
+
+void FerryOutputsAdd(FerryOutputs* outputs, const FerryTensor* tensor) {
+  outputs->tensors.push_back(tensor == nullptr ? ferry::Tensor()
+                                               : tensor->tensor);
+}
+
+FerryError* FerryRecipeCreate(FerrySavedTensors* policy,
+                              const FerrySavable* inputs, size_t input_count,
+                              FerryRecomputeFunction function, FerryOwner state,
+                              FerryStream* stream, FerryRecipe** out) {
+  std::vector<ferry::Savable> savables;
+  savables.reserve(input_count);
+  for (size_t i = 0; i < input_count; ++i) {
+    savables.push_back(ToSavable(inputs[i]));
+  }
+  return ToHandle(
+      policy->policy->Declare(
+          savables, ferry::c_api::ToFunction(function, state), *stream->stream),
+      out);
+}
+
+FerryError* FerryRecipeProduces(FerryRecipe* recipe, size_t index,
+                                FerrySavable output) {
+  return ToError(recipe->recipe.Produces(index, ToSavable(output)));
+}
+
+void FerryRecipeDestroy(FerryRecipe* recipe) { delete recipe; }

@@ -1,0 +1,82 @@
+// What the binding files need of PyTorch, without its headers.
+
+#ifndef FERRY_RUNTIME_TORCH_BINDINGS_BRIDGE_H_
+#define FERRY_RUNTIME_TORCH_BINDINGS_BRIDGE_H_
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "ferry/runtime/c_api/tensor.h"
+#include "ferry/runtime/torch/handle.h"         // IWYU pragma: export
+#include "ferry/runtime/torch/torch_runtime.h"  // IWYU pragma: export
+
+namespace ferry::pytorch {
+
+namespace py = pybind11;
+
+// Note [The GIL]
+// Ferry may take the GIL on any thread: PyTorch does when it frees a storage
+// that has a Python object, or records an allocation's traceback. So every call
+// that can block or take one of Ferry's locks is made without it.
+
+// Runs `call`, which returns a FerryError*, without the GIL; throws its error.
+template <typename Call>
+void CheckWithoutGil(Call&& call) {
+  FerryError* error = nullptr;
+  {
+    const py::gil_scoped_release release;
+    error = std::forward<Call>(call)();
+  }
+  Check(error);
+}
+
+template <auto kDestroy>
+struct GilFreeDeleter {
+  template <typename T>
+  void operator()(T* handle) const {
+    std::optional<py::gil_scoped_release> release;
+    if (PyGILState_Check() != 0) release.emplace();
+    kDestroy(handle);
+  }
+};
+
+// Owns a component, which it destroys without the GIL.
+template <typename T, auto kDestroy>
+using Component = std::unique_ptr<T, GilFreeDeleter<kDestroy>>;
+
+// Gives Ferry a reference to `object`, which it may drop on any thread.
+FerryOwner OwnObject(py::object object);
+
+bool IsTensor(py::handle object);
+
+// A torch.Tensor or an nn.Parameter, but no other subclass.
+bool IsExactlyTensor(py::handle object);
+
+// Throws TypeError unless `object` is a tensor. The result lives as long as it.
+const at::TensorBase& Unpack(py::handle object);
+
+py::object ToPython(at::TensorBase tensor);
+
+// See TorchRuntime::ToTorch.
+py::object ToPython(const TorchRuntime& runtime, const FerryTensor* tensor,
+                    std::optional<c10::ScalarType> dtype = {});
+
+// Whether `tensor` is an nn.Parameter.
+bool IsParameter(const at::TensorBase& tensor);
+
+c10::ScalarType DTypeOf(const at::TensorBase& tensor);
+
+// From and to a torch.dtype.
+c10::ScalarType UnpackDType(py::handle object);
+py::object ToPython(c10::ScalarType dtype);
+
+// Sets the Python error for the exception being handled. An Error becomes its
+// class in ferry.errors.
+void RaiseCurrentException();
+
+}  // namespace ferry::pytorch
+
+#endif  // FERRY_RUNTIME_TORCH_BINDINGS_BRIDGE_H_

@@ -1,0 +1,31 @@
+// The extension module ferry._C.
+
+#include <pybind11/pybind11.h>
+
+#include <exception>
+
+#include "ferry/runtime/torch/bindings/bridge.h"
+
+namespace ferry::pytorch {
+
+// Each is defined in the file of its name.
+void BindRuntime(py::module_& module);
+void BindReadback(py::module_& module);
+void BindSavedTensors(py::module_& module);
+void BindStaging(py::module_& module);
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator([](std::exception_ptr exception) {
+    try {
+      std::rethrow_exception(std::move(exception));
+    } catch (const Error&) {
+      RaiseCurrentException();
+    }
+  });
+  BindRuntime(module);
+  BindReadback(module);
+  BindSavedTensors(module);
+  BindStaging(module);
+}
+
+}  // namespace ferry::pytorch

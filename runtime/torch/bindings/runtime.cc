@@ -1,0 +1,57 @@
+#include "ferry/runtime/c_api/runtime.h"
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "ferry/runtime/torch/bindings/bridge.h"
+
+namespace ferry::pytorch {
+namespace {
+
+void Delete(TorchRuntime* runtime) { delete runtime; }
+
+// A negative `cuda_device` means the CPU.
+std::shared_ptr<TorchRuntime> Create(const std::string& config,
+                                     bool config_is_path, int cuda_device) {
+  const py::gil_scoped_release release;
+  return {new TorchRuntime(
+              config, config_is_path,
+              cuda_device < 0 ? std::nullopt : std::optional(cuda_device)),
+          GilFreeDeleter<Delete>()};
+}
+
+template <auto kGet>
+std::string Text(const TorchRuntime& runtime) {
+  return Take(kGet(runtime.get()));
+}
+
+template <auto kWrite>
+void Write(const TorchRuntime& runtime, const std::string& path) {
+  Check(kWrite(runtime.get(), path.c_str()));
+}
+
+}  // namespace
+
+void BindRuntime(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<TorchRuntime, std::shared_ptr<TorchRuntime>>(module, "Runtime")
+      .def(py::init(&Create))
+      .def("stats", Text<FerryRuntimeStats>, without_gil)
+      .def("summary", Text<FerryRuntimeSummary>, without_gil)
+      .def("advice", Text<FerryRuntimeAdvice>, without_gil)
+      .def("write_trace", Write<FerryRuntimeWriteTrace>, without_gil)
+      .def("write_profile", Write<FerryRuntimeWriteProfile>, without_gil)
+      .def(
+          "reset_peaks",
+          [](TorchRuntime& runtime) { FerryRuntimeResetPeaks(runtime.get()); },
+          without_gil)
+      .def(
+          "trim",
+          [](TorchRuntime& runtime) { Check(FerryRuntimeTrim(runtime.get())); },
+          without_gil);
+}
+
+}  // namespace ferry::pytorch

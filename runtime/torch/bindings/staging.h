@@ -1,0 +1,51 @@
+#ifndef FERRY_RUNTIME_TORCH_BINDINGS_STAGING_H_
+#define FERRY_RUNTIME_TORCH_BINDINGS_STAGING_H_
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ferry/runtime/c_api/staging.h"
+#include "ferry/runtime/torch/bindings/bridge.h"
+
+namespace ferry::pytorch {
+
+using BatchHandle = Handle<FerryBatch, FerryBatchDestroy>;
+
+// Fixed addresses for one upload.
+struct Destinations {
+  std::vector<TensorHandle> tensors;
+  std::vector<FerryDestination> list;
+};
+
+// ferry._C.Staging.
+class Staging {
+ public:
+  // `fields` holds (name, dtype, max_elements). No fields, or no slots, means
+  // the config's.
+  Staging(std::shared_ptr<TorchRuntime> runtime, const py::list& fields,
+          int slots);
+
+  FerryStaging* get() const { return staging_.get(); }
+  py::list fields() const;
+
+  // Takes a CPU tensor or None for each field, and returns a tensor for each.
+  py::tuple Upload(const py::tuple& tensors, py::handle into);
+
+  // `into` is None or a dict of tensors by field, and outlives the result.
+  Destinations ReadDestinations(py::handle into, FerryStream* stream);
+
+  py::tuple ToTuple(const FerryBatch* batch) const;
+
+ private:
+  std::shared_ptr<TorchRuntime> runtime_;
+  std::vector<std::string> names_;
+  std::vector<c10::ScalarType> dtypes_;
+  Component<FerryStaging, FerryStagingDestroy> staging_;
+};
+
+}  // namespace ferry::pytorch
+
+#endif  // FERRY_RUNTIME_TORCH_BINDINGS_STAGING_H_

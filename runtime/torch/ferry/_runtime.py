@@ -1,0 +1,164 @@
+"""The runtime, from which all else is made."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from ferry import _C, _batches, _saved_tensors
+from ferry._readback import Future, Readback, Values
+from ferry._saved_tensors import Placement, SavedTensors
+from ferry._staging import Field, Staging
+from ferry.errors import Error, InvalidArgumentError
+
+Path: TypeAlias = str | os.PathLike[str]
+Config: TypeAlias = Path | bytes | Mapping[str, Any]
+Device: TypeAlias = torch.device | str | int | None
+_Batch = TypeVar("_Batch")
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Returns the CPU or a numbered CUDA device. None is the current GPU, if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise InvalidArgumentError(f'Ferry runs on "cuda" and "cpu", not on "{device}"')
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise Error(
+            f'"{device}" was asked for, but PyTorch {torch.__version__} sees {count} GPUs; '
+            'device="cpu" runs without one'
+        )
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device("cuda", index)
+
+
+def _names_a_file(config: str) -> bool:
+    # A config that says anything has a section, and so a brace.
+    text = config.lstrip("\ufeff").strip()
+    could_be_text = not text or text.startswith("#") or any(c in text for c in "{<\n")
+    return os.path.isfile(config) or not (could_be_text or ": " in text)
+
+
+def _encode(config: Config) -> tuple[bytes, bool]:
+    """Returns the config's bytes, and whether they are a path."""
+    if isinstance(config, Mapping):
+        return json.dumps(config, default=_to_json).encode(), False
+    if isinstance(config, bytes):
+        return config, False
+    if isinstance(config, str) and not _names_a_file(config):
+        return config.encode(), False
+    return os.fsencode(config), True
+
+
+def _to_json(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    raise InvalidArgumentError(f"a config cannot hold the {type(value).__name__} {value!r}")
+
+
+class Runtime:
+    """Ferry's components for one device. Make one for each GPU, and so for each rank.
+
+    Device memory comes from PyTorch's allocator, and every call is ordered on PyTorch's current
+    stream. Thread-safe. Whatever it makes may outlive it.
+
+    Args:
+        config: A `ferry.RuntimeConfig` as text, JSON, binary or a dict, or the path of a file.
+        device: By default the current GPU, or the CPU if there is none. On the CPU, its tensors
+            stand in for the device's.
+    """
+
+    def __init__(self, config: Config = "", device: Device = None) -> None:
+        self._device = resolve_device(device)
+        index = self._device.index if self._device.type == "cuda" else -1
+        self._native = _C.Runtime(*_encode(config), index)
+        self._policy = _C.Policy(self._native, None)
+
+    def __repr__(self) -> str:
+        return f"<ferry.Runtime on {self._device}>"
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def saved_tensors(self, resident: Iterable[torch.Tensor] = ()) -> SavedTensors:
+        """A context in which what autograd saves is held within `saved_tensors.device_budget`.
+
+        Args:
+            resident: Tensors that stay on the device whatever Ferry does, and so are neither moved
+                nor counted. Parameters and their views are recognised without it.
+        """
+        return SavedTensors(self._policy, resident)
+
+    def scope(self, tag: str, placement: Placement = "auto") -> AbstractContextManager[None]:
+        """A context, or decorator, that tags what this thread saves for `saved_tensors.rules`.
+
+        Scopes nest. A placement other than "auto" overrides the rules: "keep" stays on the device,
+        "offload" goes to the host, and "exclude" stays without counting against the budget.
+        """
+        return _saved_tensors.scope(self._policy, tag, placement)
+
+    def staging(self, fields: Iterable[Field] = (), slots: int | None = None) -> Staging:
+        """A ring of pinned slots for batches. The defaults are the config's `loader` section."""
+        return Staging(self._native, fields, slots)
+
+    def batches(self, source: Iterable[_Batch], ahead: int = 1) -> Iterator[_Batch]:
+        """Yields the batches of `source`, such as a `DataLoader`, with their tensors on the device.
+
+        A batch is any nesting of lists, tuples, mappings and dataclasses, and may change in shape
+        and structure. `ahead` batches are taken early and uploaded beside the current step.
+        """
+        if ahead < 0:
+            raise InvalidArgumentError(f"ahead is {ahead}, and must be 0 or more")
+        return _batches.on_device(self._native, self._device, iter(source), ahead)
+
+    def readback(self, lag: int | None = None) -> Readback:
+        """A handler that delivers values `lag` steps late; by default `readback.lag`."""
+        return Readback(self._native, lag)
+
+    def to_host(self, values: Values) -> Future:
+        """Starts to read back a tensor or a dict, as they are now. Does not block."""
+        return Future(self._native, values)
+
+    def stats(self) -> dict[str, Any]:
+        """A `ferry.RuntimeStats`, with the proto's field names. Does not block."""
+        stats: dict[str, Any] = json.loads(self._native.stats())
+        return stats
+
+    def summary(self) -> str:
+        """One line for a training log."""
+        return self._native.summary()
+
+    def advice(self) -> list[str]:
+        """What to change in the config, the most valuable first."""
+        return self._native.advice().splitlines()
+
+    def reset_peaks(self) -> None:
+        """Starts every peak in `stats()` afresh."""
+        self._native.reset_peaks()
+
+    def trim(self) -> None:
+        """Returns unused pinned memory to the system. Stalls the device."""
+        self._native.trim()
+
+    def write_trace(self, path: Path = "") -> None:
+        """Writes the timeline, for Perfetto, to `path` or `trace.path`. The latter must be set."""
+        self._native.write_trace(os.fsencode(path))
+
+    def write_profile(self, path: Path = "") -> None:
+        """Writes the last step, for `ferryctl plan`, to `path` or `trace.profile_path`."""
+        self._native.write_profile(os.fsencode(path))

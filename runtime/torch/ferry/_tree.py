@@ -1,0 +1,62 @@
+"""Finds and replaces the tensors in nested containers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to all that is no list, tuple, mapping or dataclass, in a fixed order.
+
+    A container is copied only if something in it changes, and keeps its type.
+    """
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        changes = _changes(function, tree.items())
+        if not changes:
+            return tree
+        if not isinstance(tree, MutableMapping):
+            return {**tree, **changes}
+        result = copy.copy(tree)
+        for key, value in changes.items():
+            result[key] = value
+        return result
+    if isinstance(tree, (list, tuple)):
+        changes = _changes(function, enumerate(tree))
+        if not changes:
+            return tree
+        items = [changes.get(i, item) for i, item in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(items)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        names = [field.name for field in dataclasses.fields(tree)]
+        changes = _changes(function, [(name, getattr(tree, name, None)) for name in names])
+        instance = copy.copy(tree) if changes else tree
+        for name, value in changes.items():
+            object.__setattr__(instance, name, value)
+        return instance
+    return function(tree)
+
+
+def _changes(function: Callable[[Any], Any], items: Any) -> dict[Any, Any]:
+    return {key: new for key, old in items if (new := map_leaves(function, old)) is not old}
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, tree)
+    return found
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,116 @@
+// PyTorch's saved tensors on Ferry's policy. Nothing here involves Python.
+
+#ifndef FERRY_RUNTIME_TORCH_SAVING_H_
+#define FERRY_RUNTIME_TORCH_SAVING_H_
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ferry/runtime/c_api/saved_tensors.h"
+#include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/torch_runtime.h"
+
+namespace ferry::pytorch {
+
+class StorageIdentities;
+
+// A policy, and what it has to remember between steps about PyTorch's storages.
+// Thread-safe.
+class Policy {
+ public:
+  // Without a budget, the runtime's own policy; make only one such object for a
+  // runtime. With one, a further policy.
+  explicit Policy(std::shared_ptr<TorchRuntime> runtime,
+                  std::optional<size_t> device_budget = std::nullopt);
+  ~Policy();
+
+  FerrySavedTensors* get() const { return policy_.get(); }
+  const std::shared_ptr<TorchRuntime>& runtime() const { return runtime_; }
+  StorageIdentities& identities() const { return *identities_; }
+
+ private:
+  std::shared_ptr<TorchRuntime> runtime_;
+  Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;
+  std::unique_ptr<StorageIdentities> identities_;
+};
+
+// One save. It may outlive everything else here.
+class Saved {
+ public:
+  virtual ~Saved() = default;
+
+  // The tensor, for work on the current stream. Throws if it has been modified
+  // in place, as autograd does when it has no hooks.
+  virtual at::TensorBase Unpack() const = 0;
+};
+
+// What becomes of a saved tensor.
+enum class Role {
+  kActivation,  // The policy places it.
+  kResident,    // A weight or a view of one: held as it is.
+  kForeign,     // Not plain bytes on this device: held as it is.
+};
+
+// The tensor that `tensor` is a view of, or else itself.
+const at::TensorBase& BaseOf(const at::TensorBase& tensor);
+
+// The saves of one forward pass, or of several. Thread-safe once the resident
+// tensors have been added.
+class Saver {
+ public:
+  explicit Saver(std::shared_ptr<Policy> policy);
+  ~Saver();
+
+  // Leaves that require a gradient, and their views, are resident without this.
+  void AddResident(const at::TensorBase& tensor);
+
+  Role RoleOf(const at::TensorBase& tensor) const;
+  std::unique_ptr<Saved> Pack(const at::TensorBase& tensor, Role role);
+
+  // Ends a forward pass. Saving may go on afterwards.
+  void Finish();
+
+ private:
+  friend class Recording;
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+// One call of a cheap, deterministic function, whose results the policy may
+// compute again instead of keeping. Its results are numbered in order: what
+// autograd saves during the call, then what the call returns. For one thread.
+class Recording {
+ public:
+  // Runs the call again on `inputs`, and returns all of its results.
+  using Replay =
+      std::function<std::vector<at::TensorBase>(std::vector<at::TensorBase>)>;
+
+  struct Input {
+    const at::TensorBase* tensor;
+    Role role;
+  };
+
+  Recording(std::shared_ptr<Saver> saver, const std::vector<Input>& inputs,
+            Replay replay);
+  ~Recording();
+
+  // Names the next result, before it is saved.
+  void AddResult(const at::TensorBase& tensor, Role role);
+
+  // Ends the call. Its results can be saved as recipes until their storages are
+  // gone or the saver finishes. Throws if the call has modified an input.
+  void Finish();
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ferry::pytorch
+
+#endif  // FERRY_RUNTIME_TORCH_SAVING_H_

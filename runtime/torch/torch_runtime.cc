@@ -1,0 +1,312 @@
+#include "ferry/runtime/torch/torch_runtime.h"
+
+#include <ATen/core/TensorBase.h>
+#include <c10/core/Allocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "ferry/runtime/c_api/base.h"
+#include "ferry/runtime/c_api/runtime.h"
+#include "ferry/runtime/c_api/tensor.h"
+#include "ferry/runtime/torch/handle.h"
+
+namespace ferry::pytorch {
+namespace {
+
+using c10::ScalarType;
+
+// Indexed by FerryDType.
+constexpr std::array kTorchDTypes = {
+    ScalarType::Byte,   ScalarType::Bool,          ScalarType::Byte,
+    ScalarType::Char,   ScalarType::UInt16,        ScalarType::Short,
+    ScalarType::UInt32, ScalarType::Int,           ScalarType::UInt64,
+    ScalarType::Long,   ScalarType::Float8_e4m3fn, ScalarType::Float8_e5m2,
+    ScalarType::Half,   ScalarType::BFloat16,      ScalarType::Float,
+    ScalarType::Double, ScalarType::ComplexFloat,  ScalarType::ComplexDouble,
+};
+
+c10::Device ToDevice(std::optional<int> cuda_device) {
+  if (!cuda_device) return c10::Device(c10::kCPU);
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(*cuda_device)};
+}
+
+// Asks through PyTorch's stable C interface, so that building this file takes
+// no CUDA header, and one build serves whether or not PyTorch has CUDA.
+void* CurrentCudaStream(int device) {
+  using Getter = int32_t (*)(int32_t, void**);
+  static const auto get = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<Getter>(
+        library == nullptr
+            ? nullptr
+            : dlsym(library, "aoti_torch_get_current_cuda_stream"));
+  }();
+  void* stream = nullptr;
+  if (get == nullptr || get(device, &stream) != 0) {
+    throw Error(FERRY_FAILED_PRECONDITION,
+                "PyTorch has no stream for cuda:" + std::to_string(device) +
+                    "; install a CUDA build of it, or use the CPU");
+  }
+  return stream;
+}
+
+// PyTorch numbers an external stream by its handle, and the default one by 0.
+c10::Stream ExternalStream(c10::Device device, void* native_handle) {
+  return c10::Stream(c10::Stream::UNSAFE, device,
+                     reinterpret_cast<c10::StreamId>(native_handle));
+}
+
+// An owner's context is one reference to a c10::StorageImpl.
+void ReleaseStorage(void* context) {
+  c10::intrusive_ptr<c10::StorageImpl>::reclaim(
+      static_cast<c10::StorageImpl*>(context));
+}
+
+bool StorageHeldElsewhere(void* context) {
+  auto* storage = static_cast<c10::StorageImpl*>(context);
+  // A Python object for the storage, once made, holds a reference for good.
+  const size_t own = storage->pyobj_slot()->load_pyobj() == nullptr ? 1 : 2;
+  return c10::raw::intrusive_ptr::use_count(storage) > own;
+}
+
+FerryOwner Own(c10::Storage storage) {
+  return {storage.unsafeReleaseStorageImpl(), ReleaseStorage,
+          StorageHeldElsewhere};
+}
+
+c10::Storage AllocateStorage(c10::Device device, size_t size, void* stream) {
+  c10::OptionalDeviceGuard device_guard;
+  c10::OptionalStreamGuard stream_guard;
+  if (device.is_cuda()) {
+    device_guard.reset_device(device);
+    if (stream != CurrentCudaStream(device.index())) {
+      stream_guard.reset_stream(ExternalStream(device, stream));
+    }
+  }
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(size),
+          c10::GetAllocator(device.type()), /*resizable=*/true};
+}
+
+// `context` is the CUDA device's number, or -1: memory may be asked for after
+// the TorchRuntime has gone.
+FerryError* Allocate(void* context, size_t size, void* stream, void** data,
+                     FerryOwner* owner) {
+  const auto index = static_cast<int>(reinterpret_cast<intptr_t>(context));
+  try {
+    c10::Storage storage = AllocateStorage(
+        ToDevice(index < 0 ? std::nullopt : std::optional(index)), size,
+        stream);
+    *data = storage.mutable_data();
+    *owner = Own(std::move(storage));
+    return nullptr;
+  } catch (const c10::Error& error) {
+    const bool full =
+        index < 0 || dynamic_cast<const c10::OutOfMemoryError*>(&error);
+    return FerryErrorCreate(full ? FERRY_RESOURCE_EXHAUSTED : FERRY_INTERNAL,
+                            error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return FerryErrorCreate(FERRY_INTERNAL, error.what());
+  }
+}
+
+void RequirePlain(const at::TensorBase& tensor) {
+  if (IsPlain(tensor)) return;
+  throw Error(FERRY_INVALID_ARGUMENT,
+              "Ferry moves dense, strided tensors, and this one is " +
+                  c10::toString(tensor.key_set()) +
+                  "; convert it first, as by to_dense(), resolve_conj() or "
+                  "to_local()");
+}
+
+// A storage of just the bytes that `tensor` touches, which holds a handle.
+c10::Storage LendStorage(const FerryTensor* tensor, const FerryTensorInfo& info,
+                         size_t element_size, c10::Device device) {
+  size_t span = element_size;
+  for (size_t i = 0; i < info.layout.rank && span != 0; ++i) {
+    const int64_t extent = info.layout.shape[i];
+    span = extent == 0
+               ? 0
+               : span + (extent - 1) * info.layout.strides[i] * element_size;
+  }
+  c10::DataPtr data(
+      static_cast<char*>(info.base) + info.offset, FerryTensorShare(tensor),
+      [](void* held) { FerryTensorDestroy(static_cast<FerryTensor*>(held)); },
+      device);
+  return {c10::Storage::use_byte_size_t(), span, std::move(data)};
+}
+
+}  // namespace
+
+FerryDType ToFerryDType(ScalarType dtype) {
+  for (size_t i = kTorchDTypes.size(); i-- > 0;) {
+    if (kTorchDTypes[i] == dtype) return static_cast<FerryDType>(i);
+  }
+  switch (c10::elementSize(dtype)) {
+    case 2:
+      return FERRY_UINT16;
+    case 4:
+      return FERRY_UINT32;
+    case 8:
+      return FERRY_UINT64;
+    default:
+      return FERRY_UINT8;
+  }
+}
+
+ScalarType ToTorchDType(FerryDType dtype) { return kTorchDTypes.at(dtype); }
+
+bool IsPlain(const at::TensorBase& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlainKeys(
+      {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView,
+       DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA,
+       DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
+  return tensor.defined() &&
+         (tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr()) == 0 &&
+         tensor.has_storage();
+}
+
+bool IsContiguous(const at::TensorBase& tensor) {
+  return tensor.is_contiguous();
+}
+
+FerryTensorInfo Describe(const at::TensorBase& tensor) {
+  RequirePlain(tensor);
+  const c10::Storage& storage = tensor.storage();
+  // An empty view may start past the end of its storage.
+  const int64_t offset = tensor.numel() == 0 ? 0 : tensor.storage_offset();
+  return {
+      .base = const_cast<void*>(storage.data()),
+      .size = storage.nbytes(),
+      .space = tensor.is_cpu() ? FERRY_PAGEABLE : FERRY_DEVICE,
+      .offset = static_cast<size_t>(offset * tensor.element_size()),
+      .layout = {ToFerryDType(tensor.scalar_type()),
+                 static_cast<size_t>(tensor.dim()), tensor.sizes().data(),
+                 tensor.strides().data()},
+  };
+}
+
+TorchRuntime::TorchRuntime(const std::string& config, bool config_is_path,
+                           std::optional<int> cuda_device)
+    : cuda_device_(cuda_device) {
+  Check(FerryCheckAbi(FERRY_ABI_MAJOR, FERRY_ABI_MINOR));
+  if (cuda_device) CurrentCudaStream(*cuda_device);
+  const std::string device =
+      cuda_device ? "cuda:" + std::to_string(*cuda_device) : "host";
+  const FerryAllocator allocator = {
+      .context = reinterpret_cast<void*>(intptr_t{cuda_device.value_or(-1)}),
+      .allocate = Allocate,
+  };
+  FerryRuntime* runtime = nullptr;
+  Check(config_is_path
+            ? FerryRuntimeCreateFromFile(config.c_str(), device.c_str(),
+                                         &allocator, &runtime)
+            : FerryRuntimeCreate(config.data(), config.size(), device.c_str(),
+                                 &allocator, &runtime));
+  runtime_.reset(runtime);
+}
+
+FerryStream* TorchRuntime::CurrentStream() {
+  return BorrowStream(cuda_device_ ? CurrentCudaStream(*cuda_device_)
+                                   : nullptr);
+}
+
+FerryStream* TorchRuntime::BorrowStream(void* native_handle) {
+  const std::lock_guard lock(mutex_);
+  auto& stream = streams_[native_handle];
+  if (stream == nullptr) {
+    FerryStream* borrowed = nullptr;
+    Check(FerryStreamBorrow(get(), native_handle, &borrowed));
+    stream.reset(borrowed);
+  }
+  return stream.get();
+}
+
+bool TorchRuntime::IsOnDevice(const at::TensorBase& tensor) const {
+  return cuda_device_ ? tensor.device() == ToDevice(cuda_device_)
+                      : tensor.is_cpu();
+}
+
+TensorHandle TorchRuntime::WrapDevice(const at::TensorBase& tensor,
+                                      FerryStream* stream, Use use) {
+  const c10::Device device = ToDevice(cuda_device_);
+  if (!IsOnDevice(tensor)) {
+    throw Error(FERRY_INVALID_ARGUMENT,
+                "the tensor is on " + tensor.device().str() +
+                    ", but the runtime is on " + device.str() +
+                    "; move it, or make a runtime for its device");
+  }
+  FerryTensorInfo info = Describe(tensor);
+  info.space = FERRY_DEVICE;
+  // Ferry orders its own use before the release on `stream`, but PyTorch may
+  // have allocated the storage on another.
+  if (use == Use::kOnAnyStream && cuda_device_ &&
+      tensor.storage().allocator() != nullptr) {
+    c10::impl::getDeviceGuardImpl(c10::kCUDA)
+        ->recordDataPtrOnStream(
+            tensor.storage().data_ptr(),
+            ExternalStream(device, FerryStreamNativeHandle(stream)));
+  }
+  const FerryOwner owner = Own(tensor.storage());
+  FerryTensor* wrapped = nullptr;
+  Check(FerryTensorWrap(get(), &info, stream, &owner, &wrapped));
+  return TensorHandle(wrapped);
+}
+
+TensorHandle TorchRuntime::WrapHost(const at::TensorBase& tensor,
+                                    FerrySpace space) {
+  if (!tensor.is_cpu()) {
+    throw Error(FERRY_INVALID_ARGUMENT, "the tensor is on " +
+                                            tensor.device().str() +
+                                            ", but a CPU tensor is needed");
+  }
+  FerryTensorInfo info = Describe(tensor);
+  info.space = space;
+  const FerryOwner owner = Own(tensor.storage());
+  FerryTensor* wrapped = nullptr;
+  Check(FerryTensorWrap(get(), &info, nullptr, &owner, &wrapped));
+  return TensorHandle(wrapped);
+}
+
+at::TensorBase TorchRuntime::ToTorch(const FerryTensor* tensor,
+                                     std::optional<ScalarType> dtype) const {
+  FerryTensorInfo info;
+  FerryTensorDescribe(tensor, &info);
+  const caffe2::TypeMeta type = caffe2::TypeMeta::fromScalarType(
+      dtype.value_or(ToTorchDType(info.layout.dtype)));
+  const FerryOwner* owner = FerryTensorOwner(tensor);
+  c10::Storage storage;
+  int64_t offset = 0;
+  if (owner != nullptr && owner->release == ReleaseStorage &&
+      info.offset % type.itemsize() == 0) {
+    storage = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+        static_cast<c10::StorageImpl*>(owner->context));
+    offset = static_cast<int64_t>(info.offset / type.itemsize());
+  } else {
+    storage = LendStorage(
+        tensor, info, type.itemsize(),
+        ToDevice(info.space == FERRY_DEVICE ? cuda_device_ : std::nullopt));
+  }
+  const c10::DispatchKeySet keys(storage.device_type() == c10::kCUDA
+                                     ? c10::DispatchKey::CUDA
+                                     : c10::DispatchKey::CPU);
+  at::TensorBase result = at::detail::make_tensor_base<c10::TensorImpl>(
+      std::move(storage), keys, type);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(
+      c10::IntArrayRef(info.layout.shape, info.layout.rank),
+      c10::IntArrayRef(info.layout.strides, info.layout.rank), offset);
+  return result;
+}
+
+}  // namespace ferry::pytorch

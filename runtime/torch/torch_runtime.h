@@ -1,0 +1,87 @@
+#ifndef FERRY_RUNTIME_TORCH_TORCH_RUNTIME_H_
+#define FERRY_RUNTIME_TORCH_TORCH_RUNTIME_H_
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "ferry/runtime/c_api/runtime.h"
+#include "ferry/runtime/c_api/tensor.h"
+#include "ferry/runtime/torch/handle.h"
+
+// ATen's headers are slow to compile, and most users of this one need none.
+namespace at {
+class TensorBase;
+}  // namespace at
+namespace c10 {
+enum class ScalarType : int8_t;
+}  // namespace c10
+
+namespace ferry::pytorch {
+
+// A dtype that Ferry lacks becomes the unsigned integer of its width.
+FerryDType ToFerryDType(c10::ScalarType dtype);
+c10::ScalarType ToTorchDType(FerryDType dtype);
+
+// Whether the tensor's value is nothing but the bytes that its strides select.
+// Not so for sparse, nested, quantized, conjugated and wrapper tensors.
+bool IsPlain(const at::TensorBase& tensor);
+
+bool IsContiguous(const at::TensorBase& tensor);
+
+// Describes a plain tensor. The result lives as long as the tensor is
+// unchanged. CPU memory is reported as pageable.
+FerryTensorInfo Describe(const at::TensorBase& tensor);
+
+// A Ferry runtime that takes its device memory from PyTorch's allocator and
+// follows PyTorch's streams. Thread-safe. Nothing here involves Python.
+class TorchRuntime {
+ public:
+  // `config` is text or JSON, or else the path of a file of either. With no
+  // `cuda_device` the back end is `host` and CPU tensors count as the device's.
+  TorchRuntime(const std::string& config, bool config_is_path,
+               std::optional<int> cuda_device);
+
+  FerryRuntime* get() const { return runtime_.get(); }
+  std::optional<int> cuda_device() const { return cuda_device_; }
+
+  // The stream that is PyTorch's current one on this thread, and the one with a
+  // given cudaStream_t. Both live as long as this object.
+  FerryStream* CurrentStream();
+  FerryStream* BorrowStream(void* native_handle);
+
+  bool IsOnDevice(const at::TensorBase& tensor) const;
+
+  enum class Use {
+    // Ferry's own streams may use the tensor, so PyTorch's allocator is told.
+    kOnAnyStream,
+    // It is used on `stream` alone, as by one of PyTorch's own operators.
+    kOnThisStream,
+  };
+
+  // A view of a plain tensor on the device, whose storage it keeps alive.
+  TensorHandle WrapDevice(const at::TensorBase& tensor, FerryStream* stream,
+                          Use use = Use::kOnAnyStream);
+
+  // The same for a plain CPU tensor, as FERRY_PINNED or FERRY_PAGEABLE.
+  TensorHandle WrapHost(const at::TensorBase& tensor, FerrySpace space);
+
+  // A tensor over the same bytes. Memory that came from PyTorch comes back on
+  // its own c10::Storage, so record_stream works; other memory is kept alive
+  // through a handle. `dtype` overrides the tensor's, at the same width.
+  at::TensorBase ToTorch(const FerryTensor* tensor,
+                         std::optional<c10::ScalarType> dtype = {}) const;
+
+ private:
+  const std::optional<int> cuda_device_;
+  Handle<FerryRuntime, FerryRuntimeDestroy> runtime_;
+  std::mutex mutex_;
+  std::unordered_map<void*, Handle<FerryStream, FerryStreamDestroy>> streams_;
+};
+
+}  // namespace ferry::pytorch
+
+#endif  // FERRY_RUNTIME_TORCH_TORCH_RUNTIME_H_

@@ -1,0 +1,156 @@
+"""Builds ferry-torch: libferry.so with Bazel, and the extension with the system's compiler.
+
+Environment variables:
+    FERRY_LIBRARY      A libferry.so to package, in place of running Bazel.
+    FERRY_BAZEL_FLAGS  Bazel's flags. Unset: none, or --config=nocuda for a CPU-only PyTorch.
+    CXX, MAX_JOBS      The compiler, and how many files it compiles at once.
+"""
+
+import concurrent.futures
+import filecmp
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import setuptools  # type: ignore[import-untyped]
+from setuptools.command.build_ext import build_ext  # type: ignore[import-untyped]
+
+try:
+    import torch
+except ImportError:
+    sys.exit(
+        "ferry-torch is compiled against the installed PyTorch. Install PyTorch, then run "
+        "`pip install --no-build-isolation` on this folder or URL."
+    )
+
+ROOT = Path(__file__).resolve().parent
+TORCH = Path(torch.__file__).parent
+MINIMUM_TORCH = (2, 10)
+SOURCES = [
+    *sorted(Path("runtime/torch/bindings").glob("*.cc")),
+    Path("runtime/torch/saving.cc"),
+    Path("runtime/torch/torch_runtime.cc"),
+]
+HEADER_FOLDERS = ["runtime/c_api", "runtime/torch", "runtime/torch/bindings"]
+
+
+def run(*command: str | Path) -> str:
+    try:
+        return subprocess.check_output(command, cwd=ROOT, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"ferry-torch: {error}")
+
+
+def update(source: Path, target: Path) -> None:
+    """Copies a file unless that would change nothing but its date."""
+    if not (target.exists() and filecmp.cmp(source, target, shallow=False)):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        shutil.copyfile(source, target)
+
+
+def build_library() -> Path:
+    if prebuilt := os.environ.get("FERRY_LIBRARY"):
+        if not Path(prebuilt).is_file():
+            sys.exit(f"ferry-torch: FERRY_LIBRARY is {prebuilt}, which is not a file")
+        return Path(prebuilt).resolve()
+    flags = os.environ.get("FERRY_BAZEL_FLAGS", "" if torch.version.cuda else "--config=nocuda")
+    # pip may delete this folder next, so Bazel's server should not linger.
+    bazel = ["tools/bazel", "--max_idle_secs=600"]
+    run("bash", *bazel, "build", *shlex.split(flags), "//runtime/c_api:libferry.so")
+    return ROOT / "bazel-bin/runtime/c_api/libferry.so"
+
+
+def package_library(library: Path, folder: Path) -> None:
+    """Copies libferry.so and the libraries that it needs and no system has."""
+    listing = run("ldd", library)
+    if missing := re.findall(r"(libabsl\S+) => not found", listing):
+        sys.exit(f"ferry-torch: {library} needs {missing[0]}; put it in the same folder")
+    shutil.rmtree(folder, ignore_errors=True)
+    update(library, folder / "libferry.so")
+    for name, path in re.findall(r"(libabsl\S+) => (/.*) \(0x", listing):
+        update(Path(path), folder / name)
+
+
+def compiler() -> list[str]:
+    """$CXX, the system's compiler, or else the one that tools/bazel installs."""
+    if command := shlex.split(os.environ.get("CXX", "")):
+        return command
+    if found := shutil.which("c++") or shutil.which("g++"):
+        return [found]
+    prefix = run("bash", "tools/scripts/environment", "env", "third_party/environment.yml").strip()
+    return [f"{prefix}/bin/x86_64-conda-linux-gnu-g++"]
+
+
+def compile_flags(include: Path) -> list[str]:
+    system = [TORCH / "include", TORCH / "include/torch/csrc/api/include"]
+    system.append(Path(sysconfig.get_path("include")))
+    if not (TORCH / "include/pybind11").exists():
+        # conda's PyTorch leaves pybind11 in the environment.
+        system.append(Path(sys.base_prefix, "include"))
+    return [
+        *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{include}",
+        *(f"-isystem{folder}" for folder in system),
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+    ]
+
+
+def compile_source(command: list[str], source: Path, folder: Path) -> Path:
+    """Compiles `source`, unless the command, PyTorch and the files that it read are unchanged."""
+    stem = "_".join(source.with_suffix("").parts)
+    output, inputs, stamp = (folder / f"{stem}.{suffix}" for suffix in ("o", "d", "stamp"))
+    signature = f"{command} {torch.__version__}"
+    if stamp.exists() and stamp.read_text() == signature:
+        names = shlex.split(inputs.read_text().replace("\\\n", " "))[1:]
+        built = output.stat().st_mtime_ns
+        if all(os.path.exists(name) and os.stat(name).st_mtime_ns < built for name in names):
+            return output
+    stamp.unlink(missing_ok=True)
+    run(*command, "-MMD", "-MF", inputs, "-c", source, "-o", output)
+    stamp.write_text(signature)
+    return output
+
+
+class BuildExtension(build_ext):  # type: ignore[misc]
+    def run(self) -> None:
+        extension = Path(self.get_ext_fullpath("ferry._C")).resolve()
+        scratch = Path(self.build_temp).resolve()
+        package_library(build_library(), extension.parent / "lib")
+
+        for folder in HEADER_FOLDERS:
+            for header in Path(folder).glob("*.h"):
+                update(header, scratch / "include/ferry" / header)
+        cxx = compiler()
+        command = cxx + compile_flags(scratch / "include")
+        jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+        with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+            objects = list(pool.map(lambda path: compile_source(command, path, scratch), SOURCES))
+
+        # PyTorch's libraries are loaded by the time that the extension is.
+        folders = [extension.parent / "lib", TORCH / "lib", Path(sys.base_prefix, "lib")]
+        libraries = ["ferry", "c10", "torch_cpu", "torch_python", "dl"]
+        run(
+            *(*cxx, "-shared", "-s", *objects, "-o", extension, "-Wl,-rpath,$ORIGIN/lib"),
+            *(f"-L{folder}" for folder in folders),
+            *(f"-l{library}" for library in libraries),
+        )
+        versions = {"ferry": self.distribution.get_version(), "torch": str(torch.__version__)}
+        extension.with_name("build.json").write_text(json.dumps(versions))
+
+
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < MINIMUM_TORCH:
+    sys.exit(f"ferry-torch needs PyTorch 2.10 or later, and this is {torch.__version__}")
+
+setuptools.setup(
+    install_requires=[f"torch=={torch.__version__.partition('+')[0]}"],
+    ext_modules=[setuptools.Extension("ferry._C", [str(source) for source in SOURCES])],
+    cmdclass={"build_ext": BuildExtension},
+)
