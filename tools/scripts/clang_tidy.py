@@ -16,6 +16,7 @@ from pathlib import Path
 from includes import is_cuda_header, reachable_includes, read_includes
 
 TORCH_HEADERS = ("ATen/", "c10/", "pybind11/", "torch/", "Python.h")
+_FILES_WORTH_A_PRELUDE = 3
 _PRINT_TORCH_INCLUDES = """
 import importlib.util, sysconfig
 torch = importlib.util.find_spec("torch").submodule_search_locations[0]
@@ -67,6 +68,15 @@ def _prepare(root: Path, prefix: Path, scratch: Path, schemas: Sequence[str]) ->
     for schema in schemas:
         protoc = [str(prefix / "bin/protoc"), "-I.", f"--cpp_out={scratch}/generated"]
         subprocess.run([*protoc, f"ferry/{schema}"], cwd=scratch / "source", check=True)
+
+
+def _precompile(root: Path, scratch: Path, kind: str, flags: Sequence[str]) -> list[str]:
+    """Parses the headers that most files of a kind include; returns the flags that use them."""
+    clang = next(Path(os.environ["FERRY_LINT_PREFIX"], "bin").glob("clang-[0-9]*"))
+    header, output = f"third_party/prelude/{kind}_prelude.h", f"{scratch}/{kind}.pch"
+    options = ["-xc++-header", "-std=c++20", "-fpch-instantiate-templates", "-o", output]
+    subprocess.run([clang, *options, *flags, header], cwd=root, check=True)
+    return ["-include-pch", output]
 
 
 def _translation_units(root: Path, files: Sequence[str]) -> list[str]:
@@ -135,10 +145,16 @@ def check(root: Path, files: Sequence[str], torch_python: Callable[[], str]) -> 
         scratch = Path(folder)
         _prepare(root, prefix, scratch, sorted(schemas))
         common = _common_flags(prefix, scratch) + _cuda_flags(cuda)
+        extra = dict.fromkeys(needs_torch, torch_flags)
+        plain = [name for name in marks if name.endswith(".cc") and name not in needs_torch]
+        tests = [name for name in plain if name.startswith("tests/")]
+        for kind, names in [("test", tests), ("library", set(plain) - set(tests))]:
+            if len(names) >= _FILES_WORTH_A_PRELUDE:
+                extra.update(dict.fromkeys(names, _precompile(root, scratch, kind, common)))
 
         def tidy(name: str) -> list[str]:
-            flags = _language_flags(name, cuda) + common
-            findings = _tidy(root, scratch, name, flags + torch_flags * (name in needs_torch))
+            flags = _language_flags(name, cuda) + common + extra.get(name, [])
+            findings = _tidy(root, scratch, name, flags)
             # A file that was edited meanwhile has not been checked.
             key = _key(root, name, reachable_includes(root, name), context)
             if not findings and key == marks[name].name:
