@@ -192,14 +192,12 @@ __device__ void RestoreZeros(const uint32_t (&present)[2],
                              const uint32_t (&signs)[2], uint32_t before,
                              Workspace& space) {
   MoveWords</*kToPadded=*/false>(space);
-  const uint16_t* next = space.Unpadded() + before;
+  WordCursor next(space.Unpadded() + before);
   Run run;
 #pragma unroll
   for (uint32_t i = 0; i < kRunWords / 2; ++i) {
-    uint32_t first = 0;
-    uint32_t second = 0;
-    if (PlaneBit(present, 2 * i) != 0) first = *next++;
-    if (PlaneBit(present, 2 * i + 1) != 0) second = *next++;
+    const uint32_t first = next.TakeIf(PlaneBit(present, 2 * i));
+    const uint32_t second = next.TakeIf(PlaneBit(present, 2 * i + 1));
     const uint32_t tops = MoveBit(signs[i / 16], i % 16 / 2, 7);
     run[i] = first + (second << 16) |
              __byte_perm(tops, 0, i % 2 == 0 ? 0x1404 : 0x3424);

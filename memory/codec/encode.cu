@@ -95,20 +95,21 @@ class Encoder {
       nonzero = __dp2a_lo(__vminu2(pair, kEachWord), 0x0101U, nonzero);
     }
     nonzero = SumOfLanes(nonzero);
-    const uint32_t count = WantsMask(nonzero) ? DropZeros(run) : kWords;
+    sum = SumOfLanes(sum);
+    const bool negative = __any_sync(kAllLanes, (any & ~kMagnitudes) != 0);
+    // The steps below each load the run again, which keeps it out of the
+    // registers in between.
+    __syncwarp();
+    const uint32_t count = WantsMask(nonzero) ? DropZeros() : kWords;
     const uint32_t raw_size = entry_.prefix_bytes() + RoundUpToUnit(2 * count);
 
     if (!IsMask(kKind) && place.part == 0 && nonzero != 0) {
-      entry_.base = ChooseBase(kExtra, SumOfLanes(sum), nonzero);
-      const bool negative = __any_sync(kAllLanes, (any & ~kMagnitudes) != 0);
+      entry_.base = ChooseBase(kExtra, sum, nonzero);
       entry_.body =
           negative && !entry_.signs_apart ? Body::kSigned : Body::kUnsigned;
-      if (entry_.sparse) {
-        FillLastRun(count, Filler(kExtra, entry_.base));
-        LoadRun(space_, run);
-      }
+      if (entry_.sparse) FillLastRun(count, Filler(kExtra, entry_.base));
       runs_ = RunsOf(count);
-      PlanUnary(run);
+      PlanUnary();
       if (tail_bytes_ <= kMaxTailBytes &&
           entry_.size < min(raw_size, kRawBytes)) {
         return entry_.size;
@@ -169,9 +170,9 @@ class Encoder {
                             uint64_t offset) {
     entry_.offset = offset;
     const RecordBytes<std::byte> out(job, start + offset);
-    if (entry_.sparse) *out.At<uint2>(8 * Lane()) = {present_[0], present_[1]};
+    if (entry_.sparse) *out.At<uint2>(8 * Lane()) = {Planes().x, Planes().y};
     if (entry_.signs_apart) {
-      *out.At<uint2>(kPlaneBytes + 8 * Lane()) = {signs_[0], signs_[1]};
+      *out.At<uint2>(kPlaneBytes + 8 * Lane()) = {Planes().z, Planes().w};
     }
     const uint32_t body = entry_.prefix_bytes();
     if (IsMask(kKind) && entry_.body == Body::kBits) {
@@ -191,6 +192,9 @@ class Encoder {
  private:
   static constexpr uint32_t kExtra = ExtraBits(kKind);
 
+  // A sparse record's planes wait in the padding after the lane's run.
+  __device__ uint4& Planes() { return space_.Run(Lane())[kRunUnits]; }
+
   __device__ uint4 LowUnit(uint32_t i) const {
     return {low_[4 * i], low_[4 * i + 1], low_[4 * i + 2], low_[4 * i + 3]};
   }
@@ -204,36 +208,42 @@ class Encoder {
   }
 
   // Moves the words that are not zero to the front, and counts them.
-  __device__ uint32_t DropZeros(const Run& run) {
+  __device__ uint32_t DropZeros() {
+    uint32_t present[2] = {};
+    uint32_t signs[2] = {};
+    Run run;
+    LoadRun(space_, run);
 #pragma unroll
     for (uint32_t i = 0; i < kRunWords / 4; ++i) {
       // The top bit of each word is set if its magnitude is not zero.
       const uint32_t a = (run[2 * i] & kMagnitudes) + kMagnitudes;
       const uint32_t b = (run[2 * i + 1] & kMagnitudes) + kMagnitudes;
-      present_[i / 8] |= MoveBit(__byte_perm(a, b, 0x7531), 7, i % 8);
-      signs_[i / 8] |=
+      present[i / 8] |= MoveBit(__byte_perm(a, b, 0x7531), 7, i % 8);
+      signs[i / 8] |=
           MoveBit(__byte_perm(run[2 * i], run[2 * i + 1], 0x7531), 7, i % 8);
     }
     entry_.sparse = true;
     entry_.signs_apart = __any_sync(
         kAllLanes,
-        ((signs_[0] & ~present_[0]) | (signs_[1] & ~present_[1])) != 0);
+        ((signs[0] & ~present[0]) | (signs[1] & ~present[1])) != 0);
     const uint32_t keep = entry_.signs_apart ? kMagnitudes : ~0U;
-    const uint32_t mine = __popc(present_[0]) + __popc(present_[1]);
+    const uint32_t mine = __popc(present[0]) + __popc(present[1]);
     const uint32_t through = SumThroughLane(mine);
     __syncwarp();
-    uint16_t* next = space_.Unpadded() + (through - mine);
+    LoadRun(space_, run);
+    __syncwarp();
+    WordCursor next(space_.Unpadded() + (through - mine));
 #pragma unroll
     for (uint32_t word = 0; word < kRunWords; ++word) {
-      if (PlaneBit(present_, word) != 0) {
-        *next++ = (run[word / 2] & keep) >> (word % 2 * 16);
-      }
+      next.PutIf(PlaneBit(present, word), (run[word / 2] & keep) >> (word % 2 * 16));
     }
     MoveWords</*kToPadded=*/true>(space_);
+    Planes() = {present[0], present[1], signs[0], signs[1]};
     return OfLastLane(through);
   }
 
   __device__ void FillLastRun(uint32_t count, uint32_t value) {
+#pragma unroll 1
     for (uint32_t word = count + Lane(); word < RunsOf(count) * kRunWords;
          word += 32) {
       space_.Word(word) = value;
@@ -241,7 +251,9 @@ class Encoder {
     __syncwarp();
   }
 
-  __device__ void PlanUnary(const Run& run) {
+  __device__ void PlanUnary() {
+    Run run;
+    LoadRun(space_, run);
     constexpr uint32_t kUpper =
         (UpperBits(kExtra, Body::kSigned) >> 8) * kEachByte;
     const uint32_t minus_base = (0x10000 - entry_.base) % 0x10000 * kEachWord;
@@ -326,8 +338,6 @@ class Encoder {
 
   Workspace& space_;
   Entry entry_;
-  uint32_t present_[2] = {};
-  uint32_t signs_[2] = {};
 
   // Of a unary body.
   uint32_t runs_;

@@ -146,6 +146,38 @@ __device__ inline uint32_t SumOfLanes(uint32_t value) {
 #endif
 }
 
+// Steps through words of shared memory with two predicated instructions each.
+// From C++ the compiler makes twice as many.
+class WordCursor {
+ public:
+  __device__ explicit WordCursor(uint16_t* first)
+      : address_(__cvta_generic_to_shared(first)) {}
+
+  __device__ void PutIf(uint32_t condition, uint32_t word) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0;"
+        "  @p st.shared.u16 [%0], %2; @p add.u32 %0, %0, 2; }"
+        : "+r"(address_)
+        : "r"(condition), "r"(word)
+        : "memory");
+  }
+
+  // The next word, or zero.
+  __device__ uint32_t TakeIf(uint32_t condition) {
+    uint32_t word = 0;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
+        "  @p ld.shared.u16 %1, [%0]; @p add.u32 %0, %0, 2; }"
+        : "+r"(address_), "+r"(word)
+        : "r"(condition)
+        : "memory");
+    return word;
+  }
+
+ private:
+  uint32_t address_;
+};
+
 // The bytes of one record, which may run from the primary into the spill.
 template <typename Byte>
 class RecordBytes {

@@ -17,6 +17,7 @@
 #include "ferry/memory/tensor.h"
 #include "ferry/memory/transfer_engine.h"
 #include "ferry/tests/memory/codec/samples.h"
+#include "ferry/tests/support/capture.h"
 #include "ferry/tests/support/device_test.h"
 #include "ferry/tests/support/tensors.h"
 #include "gtest/gtest.h"
@@ -243,6 +244,29 @@ TEST_P(CodecTest, TheCodecMayGoBeforeItsWorkHasRun) {
   EXPECT_GT(primary.version(), versions[0]);
   EXPECT_GT(dst.version(), versions[1]);
   EXPECT_TRUE(Get(dst) == plain);
+}
+
+TEST_P(CodecTest, AGraphCodesWhatItFindsAtEachReplay) {
+  if (device().kind() == DeviceKind::kHost) GTEST_SKIP() << "has no graphs";
+  constexpr size_t kSize = 64 * kKiB;
+  const Storage data = Allocate(kSize);
+  const Storage primary = Put(Bytes(GuessCodedSize(kBf16, kSize), kGuard));
+  const Storage spill = Pinned(SpillSize(kBf16, kSize, primary.size()));
+  const PlainRange range = PlainRange::Of(data, kBf16);
+  const Replay replay = ValueOrDie(CaptureGraph(stream(), [&] {
+    FERRY_EXPECT_OK(Codec().Encode(range, primary, spill, stream()));
+    FERRY_EXPECT_OK(stream().Fill(data.data(), 0, kSize));
+    FERRY_EXPECT_OK(Codec::Decode(range, primary, spill, stream()));
+  }));
+  for (const Pattern pattern : {Pattern::kGaussian, Pattern::kNoise}) {
+    const Bytes plain = MakeData(kBf16, pattern, kSize);
+    FERRY_ASSERT_OK(engine_->CopyFromHost(Tensor::Bytes(data), plain.data(),
+                                          kSize, stream()));
+    FERRY_ASSERT_OK(replay());
+    EXPECT_TRUE(Get(data) == plain);
+    EXPECT_EQ(ValueOrDie(Codec::ReadCodedSize(spill)),
+              Coded(kBf16, plain).size());
+  }
 }
 
 TEST_P(CodecTest, RefusesStoragesThatDoNotSuit) {
