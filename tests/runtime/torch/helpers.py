@@ -1,0 +1,65 @@
+"""What the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import ferry
+import torch
+
+ROOT = Path(__file__).resolve().parents[3]
+
+
+def runtime(device, budget="unlimited", **saved_tensors):
+    config = {"saved_tensors": {"device_budget": str(budget), **saved_tensors}}
+    return ferry.Runtime(config, device)
+
+
+def saved_stats(rt):
+    return rt.stats()["saved_tensors"]
+
+
+def bits(tensor):
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).cpu()
+
+
+def assert_same_bits(actual, expected):
+    assert len(actual) == len(expected)
+    for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
+        if a is None or e is None:
+            assert a is e, f"tensor {index}"
+            continue
+        assert (a.dtype, a.shape) == (e.dtype, e.shape), f"tensor {index}"
+        assert torch.equal(bits(a), bits(e)), f"tensor {index} differs"
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def delay(device, milliseconds=20):
+    """Keeps the current stream busy, so that a missing wait shows."""
+    if device.type == "cuda":
+        torch.cuda._sleep(int(milliseconds * 2e6))
+
+
+def python_command(source):
+    return [sys.executable, "-c", textwrap.dedent(source)]
+
+
+def run(command, **environment):
+    """Returns what a program printed, which must succeed."""
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=240, env=os.environ | environment
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -1,0 +1,99 @@
+"""Draws step time against memory saved, from the JSON of saved_tensors_benchmark.py."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# A label, a colour and a marker. Ferry's curves are solid, and its peers' dashed.
+_STYLES = {
+    "ferry": ("Ferry", "#56b4e9", "o"),
+    "ferry+lossless": ("Ferry, compression", "#0072b2", "o"),
+    "ferry+marks": ("Ferry, cheap recompute", "#009e73", "o"),
+    "ferry+lossless+marks": ("Ferry, compression and cheap recompute", "#002b55", "o"),
+    "recompute": ("Recomputing layers", "#d55e00", "s"),
+    "save_on_cpu": ("save_on_cpu", "#777777", "^"),
+    "trl": ("TRL", "#cc79a7", "D"),
+}
+_PEER_COLOURS = ["#e69f00", "#8c564b", "#aaaa33", "#333333"]
+_TIMES = [1, 1.1, 1.25, 1.5, 2, 3, 4, 5, 7, 10, 15, 20]
+
+
+def _curves(workload: dict[str, Any]) -> dict[str, list[tuple[float, float]]]:
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for row in workload["variants"]:
+        if row["error"] or row["family"] == "none" or "varying" in row["family"]:
+            continue
+        saved = row["saved"]
+        if saved is None:
+            # The CPU has no allocator statistics, so the budget stands in for them.
+            if row["budget_bytes"] is None:
+                continue
+            saved = 1 - row["budget_bytes"] / workload["activation_bytes"]
+        curves.setdefault(row["family"], []).append((saved, row["time"]))
+    return curves
+
+
+def _draw_workload(axes: Axes, workload: dict[str, Any], others: list[str]) -> None:
+    for family, points in _curves(workload).items():
+        if family not in _STYLES and family not in others:
+            others.append(family)
+        label, colour, marker = _STYLES.get(family) or (
+            family.rpartition(":")[2],
+            _PEER_COLOURS[others.index(family) % len(_PEER_COLOURS)],
+            "v",
+        )
+        line = "-" if family.startswith("ferry") else "--"
+        saved, time = zip(*sorted(points), strict=True)
+        axes.plot(saved, time, line, color=colour, marker=marker, markersize=5, label=label)
+    axes.set_title(f"{workload['name']}: {workload['title']}", fontsize=10, parse_math=False)
+    axes.set_xlabel("Activation memory saved")
+    axes.set_xlim(-0.02, 1.02)
+    axes.set_yscale("log")
+    axes.xaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.yaxis.set_major_locator(ticker.FixedLocator(_TIMES))
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
+    axes.yaxis.set_major_formatter("{x:g}x")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(report: dict[str, Any], path: Path) -> None:
+    workloads = report["workloads"]
+    figure = Figure(figsize=(1.5 + 4.5 * len(workloads), 5), layout="constrained")
+    others: list[str] = []
+    legend = {}
+    for position, workload in enumerate(workloads, 1):
+        axes = figure.add_subplot(1, len(workloads), position)
+        _draw_workload(axes, workload, others)
+        handles, labels = axes.get_legend_handles_labels()
+        legend.update(zip(labels, handles, strict=True))
+    figure.axes[0].set_ylabel("Step time, over that with no hooks (lower is better)")
+    figure.suptitle(f"{report['device']}, PyTorch {report['torch']}", fontsize=10)
+    figure.legend(
+        list(legend.values()),
+        list(legend),
+        loc="outside lower center",
+        ncols=2 * len(workloads),
+        frameon=False,
+        fontsize=9,
+    )
+    figure.savefig(path, dpi=130, facecolor="white")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path)
+    parser.add_argument("image", type=Path, help="a .png or .svg file to write")
+    args = parser.parse_args()
+    draw(json.loads(args.json.read_text()), args.image)
+
+
+if __name__ == "__main__":
+    main()
