@@ -65,8 +65,9 @@ void AddHistory(const PolicyStats& more, PolicyStats& total) {
   total.recomputed_bytes += more.recomputed_bytes;
   total.steps += more.steps;
   total.planned_steps += more.planned_steps;
-  total.offload_wait_ns += more.offload_wait_ns;
-  total.restore_wait_ns += more.restore_wait_ns;
+  // Each policy reports the waits of the whole engine.
+  total.offload_wait_ns = std::max(total.offload_wait_ns, more.offload_wait_ns);
+  total.restore_wait_ns = std::max(total.restore_wait_ns, more.restore_wait_ns);
   for (const auto peak : kPolicyPeaks) {
     total.*peak = std::max(total.*peak, more.*peak);
   }
