@@ -86,13 +86,14 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   const PlainRange plain{&payload.bytes, payload.span_at, entry.span_size,
                          entry.dtype};
   FERRY_ASSIGN_OR_RETURN(Fence done, RunCodec(kEncodeTrack, payload, [&] {
-                           return codec_.Encode(plain, primary, spill, *stream_);
+                           return codec_.Encode(plain, primary, spill,
+                                                *stream_);
                          }));
   for (const Storage* touched : {&spill, plain.storage}) {
     touched->RecordFence(done);
   }
-  observer_.AddCoding({entry.item, entry.dtype, entry.span_size, capacity, spill,
-                       std::move(done)});
+  observer_.AddCoding({entry.item, entry.dtype, entry.span_size, capacity,
+                       spill, std::move(done)});
   payload.spill = spill;
   discarded_->push_back(std::exchange(payload.bytes, std::move(primary)));
   return absl::OkStatus();
@@ -101,9 +102,8 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
 absl::Status DeviceMover::Decode(Entry& entry) {
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(stream_->RefuseCapture(kMoving));
-  FERRY_ASSIGN_OR_RETURN(
-      Storage storage,
-      engine_.allocator().Allocate(entry.restored_size(), *stream_));
+  FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
+                                              entry.restored_size(), *stream_));
   const PlainRange plain{&storage, entry.skew, entry.span_size, entry.dtype};
   FERRY_ASSIGN_OR_RETURN(const Fence done, RunCodec(kDecodeTrack, payload, [&] {
                            return Codec::Decode(plain, payload.bytes,
@@ -140,7 +140,8 @@ absl::Status DeviceMover::Offload(Entry& entry) {
   Stream& writer = *payload.writer;
   if (size <= kInStreamSize && regions.size() == 1) {
     FERRY_RETURN_IF_ERROR(writer.WaitFor(host->after));
-    FERRY_ASSIGN_OR_RETURN(payload.offloaded, engine_.Plain(regions[0], writer));
+    FERRY_ASSIGN_OR_RETURN(payload.offloaded,
+                           engine_.Plain(regions[0], writer));
   } else {
     FERRY_ASSIGN_OR_RETURN(const Fence written, writer.Record());
     host->after.Add(written);
@@ -157,9 +158,9 @@ absl::Status DeviceMover::Drop(Entry& entry) {
   // Dropping makes the owning stream wait anyway. Waiting here times that.
   if (entry.leaving && entry.device_size >= kTimedWaitSize &&
       !payload.bytes.IsShared()) {
-    FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(*payload.bytes.stream(),
-                                               payload.offloaded,
-                                               kOffloadWaitTrack, payload.name));
+    FERRY_RETURN_IF_ERROR(
+        engine_.TimedWaitFor(*payload.bytes.stream(), payload.offloaded,
+                             kOffloadWaitTrack, payload.name));
   }
   if (entry.device == Form::kPlain) {
     discarded_->push_back(std::move(payload.bytes));
@@ -172,9 +173,8 @@ absl::Status DeviceMover::Drop(Entry& entry) {
 absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(stream_->RefuseCapture(kMoving));
-  FERRY_ASSIGN_OR_RETURN(
-      Storage storage,
-      engine_.allocator().Allocate(entry.fetched_size(), *stream_));
+  FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
+                                              entry.fetched_size(), *stream_));
   Regions regions;
   size_t offset = entry.host == Form::kCoded ? 0 : entry.skew;
   for (const Storage& piece : payload.host_pieces) {
@@ -205,8 +205,8 @@ absl::Status DeviceMover::Acquire(Entry& entry) {
   if (payload.fetched.empty()) {
     FERRY_RETURN_IF_ERROR(stream_->WaitFor(*payload.writer));
   } else if (entry.device_size >= kTimedWaitSize) {
-    FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(*stream_, payload.fetched,
-                                               kRestoreWaitTrack, payload.name));
+    FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(
+        *stream_, payload.fetched, kRestoreWaitTrack, payload.name));
   } else {
     FERRY_RETURN_IF_ERROR(stream_->WaitFor(payload.fetched));
   }

@@ -42,7 +42,8 @@ KnownStep::KnownStep(StepProfile seen)
 void KnownStep::Adopt(StepProfile& seen) {
   std::swap(outline_, seen);
   total_bytes_ = 0;
-  for (const StepProfile::Item& item : outline_.items) total_bytes_ += item.size;
+  for (const StepProfile::Item& item : outline_.items)
+    total_bytes_ += item.size;
   plan_ = nullptr;
 }
 
@@ -59,7 +60,8 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
     const StepProfile::Item& now = seen.items[i];
     const StepProfile::Item& before = outline_.items[i];
     same_sizes &= now.size == before.size;
-    same_details &= now.held == before.held && now.span_size == before.span_size;
+    same_details &=
+        now.held == before.held && now.span_size == before.span_size;
   }
   if (same_sizes ? !same_details : timed) Adopt(seen);
 }

@@ -18,8 +18,8 @@ constexpr size_t kProbeSize = 16 * kMiB;
 
 void SetRate(double& rate, uint64_t bytes, int64_t nanos) {
   if (bytes == 0 || nanos <= 0) return;
-  rate = std::max(1e6, 1e9 * static_cast<double>(bytes) /
-                           static_cast<double>(nanos));
+  rate = std::max(
+      1e6, 1e9 * static_cast<double>(bytes) / static_cast<double>(nanos));
 }
 
 }  // namespace

@@ -237,7 +237,8 @@ double RecipeNanos(const StepProfile& profile,
                    const StepProfile::Recipe& recipe) {
   if (recipe.nanos > 0) return static_cast<double>(recipe.nanos);
   size_t size = 0;
-  for (const uint32_t output : recipe.outputs) size += profile.items[output].size;
+  for (const uint32_t output : recipe.outputs)
+    size += profile.items[output].size;
   return CodingNanos(profile.rates, size);
 }
 

@@ -29,7 +29,8 @@ Replayed Replay(const StepProfile& profile, std::shared_ptr<const Plan> plan,
 // The modelled time to code `size` bytes and to decode them again.
 double CodingNanos(const StepProfile::Rates& rates, size_t size);
 
-// The time of one run of a recipe: as measured, or else as its traffic suggests.
+// The time of one run of a recipe: as measured, or else as its traffic
+// suggests.
 double RecipeNanos(const StepProfile& profile,
                    const StepProfile::Recipe& recipe);
 

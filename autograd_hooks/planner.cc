@@ -111,8 +111,9 @@ class Planner {
   }
 
   bool Movable(const StepProfile::Item& item) const {
-    return !item.held && PlacementForSize(item.placement, item.size,
-                                          options_.min_size) != Placement::kKeep;
+    return !item.held &&
+           PlacementForSize(item.placement, item.size, options_.min_size) !=
+               Placement::kKeep;
   }
 
   void ListRecipes() {
@@ -128,10 +129,11 @@ class Planner {
         bytes -= static_cast<double>(profile_.items[input].size);
       }
       if (bytes <= 0) continue;
-      savings_.push_back({.recipe = true,
-                          .index = i,
-                          .bytes = bytes,
-                          .price = Price(RecipeNanos(profile_, recipe), bytes)});
+      savings_.push_back(
+          {.recipe = true,
+           .index = i,
+           .bytes = bytes,
+           .price = Price(RecipeNanos(profile_, recipe), bytes)});
     }
   }
 

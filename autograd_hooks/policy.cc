@@ -98,7 +98,8 @@ bool Policy::IsResident(const Tensor& tensor) const {
 }
 
 bool Policy::IsManaged(const Tensor& tensor, Placement placement) const {
-  return tensor.numel() > 0 && tensor.storage().device() == &engine_->device() &&
+  return tensor.numel() > 0 &&
+         tensor.storage().device() == &engine_->device() &&
          tensor.space() == MemorySpace::kDevice &&
          placement != Placement::kExclude && !IsResident(tensor);
 }
@@ -171,7 +172,8 @@ absl::Status Policy::Store(Call& call, SavedView& view, Savable savable,
   return status;
 }
 
-absl::Status Policy::StoreNew(Call& call, Stored& stored, const Tensor& tensor) {
+absl::Status Policy::StoreNew(Call& call, Stored& stored,
+                              const Tensor& tensor) {
   const Scopes::Scope& scope = scopes_.Current();
   const Storage& storage = tensor.storage();
   stored.size = storage.size();
@@ -243,8 +245,8 @@ absl::StatusOr<Tensor> Policy::Restore(Call& call, const SavedView& view) {
   if (const uint64_t now = view.version->load(); now != view.saved_version) {
     return absl::FailedPreconditionError(absl::StrCat(
         "a saved ", view.layout.ToString(),
-        " was modified before backward used it (its storage is at version ", now,
-        ", and was saved at ", view.saved_version,
+        " was modified before backward used it (its storage is at version ",
+        now, ", and was saved at ", view.saved_version,
         "); save a copy, or change it later"));
   }
   if (view.stored == nullptr) {
@@ -292,10 +294,10 @@ absl::Status Policy::Settle(Stream& stream) {
 absl::Status Policy::CheckStream(const Stream& stream) const {
   const Device& device = engine_->device();
   if (&stream.device() == &device) return device.health();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the stream belongs to another Device object (", stream.device().name(),
-      ") than the policy (", device.name(),
-      "); borrow it from the policy's own device"));
+  return absl::InvalidArgumentError(
+      absl::StrCat("the stream belongs to another Device object (",
+                   stream.device().name(), ") than the policy (", device.name(),
+                   "); borrow it from the policy's own device"));
 }
 
 uint64_t Policy::OpenScope(absl::string_view tag, Placement placement) {

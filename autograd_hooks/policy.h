@@ -73,8 +73,8 @@ class Policy : public std::enable_shared_from_this<Policy> {
   absl::StatusOr<std::shared_ptr<RecipeHandle>> Declare(
       absl::Span<const Savable> inputs, RecomputeFunction function,
       Stream& stream);
-  absl::Status Produces(const std::shared_ptr<RecipeState>& recipe, size_t index,
-                        Savable output);
+  absl::Status Produces(const std::shared_ptr<RecipeState>& recipe,
+                        size_t index, Savable output);
   void Forget(const RecipeState& recipe);
 
   uint64_t OpenScope(absl::string_view tag, Placement placement);

@@ -48,7 +48,8 @@ absl::StatusOr<std::shared_ptr<RecipeHandle>> Policy::Declare(
     const RecipeState* maker = saved != stored_.end()
                                    ? saved->second->recipe.get()
                                    : ActiveMaker(identity).get();
-    if (maker != nullptr) recipe.depth = std::max(recipe.depth, maker->depth + 1);
+    if (maker != nullptr)
+      recipe.depth = std::max(recipe.depth, maker->depth + 1);
   }
   FERRY_RETURN_IF_ERROR(call.BeginTiming(size));
   recipe.step = learner_.tracker().step();

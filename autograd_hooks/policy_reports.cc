@@ -28,7 +28,8 @@ absl::StatusOr<StepProfile> Policy::Profile() {
 
 SavedTensors::Stats Policy::stats() {
   const std::scoped_lock lock(mutex_);
-  // What cannot be read now stays pending, and fails the next step's first save.
+  // What cannot be read now stays pending, and fails the next step's first
+  // save.
   observer_.Collect().IgnoreError();
   const Scheduler::Ledger& ledger = scheduler_.ledger();
   Timeline& timeline = engine_->timeline();

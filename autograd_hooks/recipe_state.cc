@@ -37,7 +37,8 @@ absl::StatusOr<RecipeOutput> RecipeOutput::Describe(
   RecipeOutput output{index,           identity,        tensor.storage().size(),
                       tensor.offset(), tensor.layout(), nullptr};
   if (verify) {
-    FERRY_ASSIGN_OR_RETURN(std::string bytes, ReadBytes(tensor, engine, stream));
+    FERRY_ASSIGN_OR_RETURN(std::string bytes,
+                           ReadBytes(tensor, engine, stream));
     output.original = std::make_shared<const std::string>(std::move(bytes));
   }
   return output;
@@ -47,9 +48,9 @@ absl::Status RecipeOutput::Check(absl::Span<const Tensor> results,
                                  TransferEngine& engine, Stream& stream) const {
   if (index >= results.size() ||
       results[index].space() != MemorySpace::kDevice) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("a recipe returned ", results.size(),
-                     " tensors, and none on the device for its output ", index));
+    return absl::FailedPreconditionError(absl::StrCat(
+        "a recipe returned ", results.size(),
+        " tensors, and none on the device for its output ", index));
   }
   const Tensor& result = results[index];
   if (result.layout() != layout || result.offset() != offset ||
@@ -65,11 +66,11 @@ absl::Status RecipeOutput::Check(absl::Span<const Tensor> results,
                          ReadBytes(result, engine, stream));
   const auto [differs, other] = std::ranges::mismatch(bytes, *original);
   if (differs == bytes.end()) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat(
-      "recomputed output ", index, " (", layout.ToString(),
-      ") differs from the original at element ",
-      (differs - bytes.begin()) / SizeOf(layout.dtype()),
-      "; mark only deterministic functions for recompute"));
+  return absl::DataLossError(
+      absl::StrCat("recomputed output ", index, " (", layout.ToString(),
+                   ") differs from the original at element ",
+                   (differs - bytes.begin()) / SizeOf(layout.dtype()),
+                   "; mark only deterministic functions for recompute"));
 }
 
 }  // namespace ferry::internal

@@ -24,7 +24,8 @@ struct SavedView;
 struct RecipeOutput {
   // With `verify`, blocks to keep a copy of the tensor's bytes.
   static absl::StatusOr<RecipeOutput> Describe(size_t index, Identity identity,
-                                               const Tensor& tensor, bool verify,
+                                               const Tensor& tensor,
+                                               bool verify,
                                                TransferEngine& engine,
                                                Stream& stream);
 

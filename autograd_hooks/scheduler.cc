@@ -45,9 +45,9 @@ Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
     return {entry.placement == Placement::kOffload ? kPlacedLeaving : kLeaving,
             kNever - entry.copy_serial, entry.serial};
   }
-  const bool stays = entry.size < kSmallSize ||
-                     (entry.save_times.size() >= kOftenSaved &&
-                      entry.next_use != kNever);
+  const bool stays =
+      entry.size < kSmallSize ||
+      (entry.save_times.size() >= kOftenSaved && entry.next_use != kNever);
   return {stays ? kLastResort : kOrdinary, entry.next_use, entry.serial};
 }
 
@@ -268,10 +268,9 @@ void Scheduler::Remove(Entry& entry) {
 void Scheduler::ReclaimBorrowed() {
   for (size_t i = 0; i < borrowed_.size();) {
     Entry& entry = *borrowed_[i];
-    const bool stays =
-        entry.busy > 0 ||
-        (entry.state != State::kSaving && borrowed_.size() <= kMaxBorrowed &&
-         mover_.HeldElsewhere(entry));
+    const bool stays = entry.busy > 0 || (entry.state != State::kSaving &&
+                                          borrowed_.size() <= kMaxBorrowed &&
+                                          mover_.HeldElsewhere(entry));
     if (stays) {
       ++i;
     } else {

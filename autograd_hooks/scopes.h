@@ -19,7 +19,7 @@ class Scopes {
   struct Scope {
     uint64_t id = 0;
     std::thread::id thread;
-    std::string path;  // "layer2/attention".
+    std::string path;                        // "layer2/attention".
     Placement given = Placement::kAuto;      // By this scope or an outer one.
     Placement placement = Placement::kAuto;  // With the rules applied.
   };

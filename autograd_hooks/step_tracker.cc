@@ -55,9 +55,8 @@ std::shared_ptr<KnownStep> StepTracker::End(bool timed) {
   std::shared_ptr<KnownStep> kind;
   if (used_any_) {
     ++steps_ended_;
-    const auto match = std::ranges::find_if(candidates_, [&](const auto& c) {
-      return Fits(*c.kind, c.cursor);
-    });
+    const auto match = std::ranges::find_if(
+        candidates_, [&](const auto& c) { return Fits(*c.kind, c.cursor); });
     if (match != candidates_.end()) {
       ++steps_recognised_;
       kind = match->kind;

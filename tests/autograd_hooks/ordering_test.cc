@@ -1,0 +1,204 @@
+// The policy's waits and its timing, on `sim`.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "ferry/autograd_hooks/prediction.h"
+#include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/tests/autograd_hooks/toy_trainer.h"
+#include "ferry/tests/support/sim_test.h"
+#include "gtest/gtest.h"
+
+namespace ferry::testing {
+namespace {
+
+using Tape = ToyTrainer::Tape;
+
+// One size for each path: in the stream, bulk, and bulk with timed waits.
+constexpr size_t kSizes[] = {4 * kKiB, 64 * kKiB, kMiB};  // NOLINT(*-c-arrays)
+
+class OrderingTest : public SimTest {};
+
+TEST_F(OrderingTest, SavedOnOneDelayedStreamAndUsedOnAnother) {
+  const auto other = NewStream();
+  for (const size_t size : kSizes) {
+    for (const Compression compression :
+         {Compression::kOff, Compression::kLossless}) {
+      for (const size_t budget : {size_t{0}, 2 * size, kUnlimited}) {
+        ToyTrainer toy(stream(), Budget(budget, compression));
+        Delay(stream());
+        Tape tape = toy.Forward(4, size);
+        Delay(*other);
+        // Each is fetched ahead on one stream, and used on the other.
+        for (; !tape.empty(); tape.pop_back()) {
+          toy.Use(tape.back(), tape.size() % 2 == 0 ? other.get() : &stream());
+        }
+      }
+    }
+  }
+}
+
+TEST_F(OrderingTest, AnExcludedTensorIsOrderedAcrossStreamsToo) {
+  const auto other = NewStream();
+  ToyTrainer toy(stream(), Budget(0));
+  const SavedTensors::Scope scope(toy.policy(), "", Placement::kExclude);
+  Delay(stream());
+  toy.Use(toy.Save(kKiB), other.get());
+}
+
+TEST_F(OrderingTest, ARestoredViewOutlivesItsHandleWhileComputeIsSlow) {
+  ToyTrainer toy(stream(), Budget(0));
+  Tape tape = toy.Forward(2, 64 * kKiB);
+  const Tensor view =
+      ValueOrDie(SavedTensors::Unpack(tape[1].handle, stream()));
+  const auto expected = tape[1].expected;
+  tape.pop_back();
+  Delay(stream());
+  toy.Backward(tape);
+  toy.Step(3, 64 * kKiB);
+  toy.Expect(view, expected, stream());
+}
+
+TEST_F(OrderingTest, PinnedBlocksAreReusedOnlyAfterASlowRestore) {
+  const auto slow = NewStream();
+  for (const size_t size : kSizes) {
+    for (const Compression compression :
+         {Compression::kOff, Compression::kLossless}) {
+      ToyTrainer toy(stream(), Budget(0, compression));
+      // Noise spills, so the decoder reads pinned memory too.
+      toy.pattern = Pattern::kNoise;
+      sim()->Stall(*slow);
+      Tape tape = toy.Forward(1, size);
+      FERRY_ASSERT_OK(stream().Synchronize());
+      toy.pattern = Pattern::kGaussian;
+      EXPECT_EQ(toy.stats().live_bytes, size);
+      toy.Use(tape[0], slow.get());
+      tape.clear();
+      tape = toy.Forward(1, size);
+      toy.Backward(tape);
+    }
+  }
+}
+
+TEST_F(OrderingTest, ASpillIsReusedOnlyAfterASlowDecode) {
+  const auto slow = NewStream();
+  ToyTrainer toy(stream(), Budget(kMiB, Compression::kLossless));
+  Tape tape = toy.Forward(2, 64 * kKiB);
+  FERRY_ASSERT_OK(stream().Synchronize());
+  EXPECT_EQ(toy.stats().spilled_bytes, 0);
+  sim()->Stall(*slow);
+  // The result is held, so that no free orders the two streams.
+  const Tensor held = ValueOrDie(SavedTensors::Unpack(tape[1].handle, *slow));
+  const auto third = NewStream();
+  const Tensor next = ValueOrDie(toy.engine().allocator().AllocateTensor(
+      DType::kBFloat16, {32 * kKiB}, *third));
+  FERRY_ASSERT_OK(third->Fill(next.data(), 0, next.nbytes()));
+  FERRY_ASSERT_OK(toy.policy().Pack(next, *third));
+}
+
+TEST_F(OrderingTest, AStorageOfAnotherStreamIsNotFreedWhileItIsCoded) {
+  const auto owner = NewStream();
+  ToyTrainer toy(stream(), Budget(kMiB, Compression::kLossless));
+  const Tensor tensor = ValueOrDie(toy.engine().allocator().AllocateTensor(
+      DType::kBFloat16, {32 * kKiB}, *owner));
+  FERRY_ASSERT_OK(owner->Fill(tensor.data(), 0, tensor.nbytes()));
+  FERRY_ASSERT_OK(stream().WaitFor(*owner));
+  Delay(stream());
+  FERRY_ASSERT_OK(toy.policy().Pack(tensor, stream()));
+  EXPECT_EQ(toy.stats().codec_input_bytes, 64 * kKiB);
+}
+
+TEST_F(OrderingTest, ASaveThatFailsAtAnyCallLeavesNothingInFlight) {
+  uint64_t call = 1;
+  for (bool failed = true; failed; ++call) {
+    const auto sim = SimDevice::Create();
+    const auto stream = ValueOrDie(sim->CreateStream());
+    {
+      ToyTrainer toy(*stream, Budget(kMiB, Compression::kLossless));
+      const Tensor tensor =
+          toy.Make(MakeData(DType::kBFloat16, Pattern::kGaussian, 32 * kKiB));
+      sim->FailCall(call);
+      const auto saved = toy.policy().Pack(tensor, *stream);
+      failed = sim->counters().injected_faults > 0;
+      sim->FailCall(0);
+      EXPECT_EQ(toy.stats().live_bytes, saved.ok() ? 32 * kKiB : 0);
+      FERRY_EXPECT_OK(toy.engine().pinned_pool().Allocate(16 * kKiB));
+    }
+    EXPECT_TRUE(sim->races().empty()) << "call " << call;
+  }
+  EXPECT_GT(call, 4);
+}
+
+TEST_F(OrderingTest, AHostFarAheadNeverWaitsAndReservesNoMore) {
+  for (const Compression compression :
+       {Compression::kOff, Compression::kLossless}) {
+    ToyTrainer toy(stream(), Budget(64 * kKiB, compression));
+    const uint64_t forced = sim()->counters().forced_waits;
+    sim()->Stall(stream());
+    for (int step = 0; step < 100; ++step) toy.Step(6, 32 * kKiB);
+    EXPECT_EQ(sim()->counters().forced_waits, forced);
+    EXPECT_LE(toy.peak_memory(), 5 * 32 * kKiB);
+    EXPECT_EQ(toy.engine().pinned_pool().stats().slabs_pinned, 1);
+    sim()->Resume(stream());
+  }
+}
+
+TEST_F(OrderingTest, ALearnedStepHidesItsCopiesAsPredicted) {
+  ToyTrainer toy(stream(), Budget(9 * kMiB));
+  toy.layer_nanos = 30'000;
+  const auto step = [&] {
+    const SavedTensors::Stats before = toy.stats();
+    toy.Step(12, kMiB);
+    FERRY_EXPECT_OK(stream().Synchronize());
+    return toy.stats().offload_wait_ns - before.offload_wait_ns;
+  };
+  // Three copies of 21 microseconds each.
+  EXPECT_GT(step(), 60'000);
+  EXPECT_EQ(step(), 0);
+  EXPECT_EQ(toy.stats().demand_fetches, 0);
+
+  toy.Step(12, kMiB);
+  const StepProfile profile = ValueOrDie(toy.policy().Profile());
+  ToyTrainer tight(stream(), Budget(0));
+  tight.layer_nanos = toy.layer_nanos;
+  tight.Step(12, kMiB);
+  const int64_t start = sim()->StreamTime(stream());
+  tight.Step(12, kMiB);
+  const auto measured =
+      static_cast<double>(sim()->StreamTime(stream()) - start);
+  EXPECT_NEAR(ValueOrDie(PredictStep(profile, Budget(0))).step_nanos, measured,
+              0.1 * measured);
+  FERRY_ASSERT_OK(stream().Synchronize());
+  EXPECT_GT(tight.stats().restore_wait_ns, 24 * 20'000);
+}
+
+TEST_F(OrderingTest, AProfileHasTimesAndRatesEvenIfNothingMoved) {
+  ToyTrainer toy(stream(), Budget(kUnlimited));
+  FERRY_EXPECT_ERROR(toy.policy().Profile(), kFailedPrecondition, "no profile");
+  toy.layer_nanos = 1'000'000;
+  Delay(stream());
+  toy.Step(4, 64 * kKiB);
+  const StepProfile profile = ValueOrDie(toy.policy().Profile());
+  const StepPrediction prediction = ValueOrDie(PredictStep(profile, {}));
+  EXPECT_NEAR(prediction.compute_nanos, 10e6, 1e5);
+  EXPECT_EQ(prediction.needed_bytes, 256 * kKiB);
+  // The model's 50 GB/s, less the time that each copy takes to start.
+  EXPECT_NEAR(profile.rates.download, 49.7e9, 0.1e9);
+}
+
+TEST_F(OrderingTest, StepsAreRecognisedWhileAnOldGraphIsHeld) {
+  ToyTrainer toy(stream(), Budget(256 * kKiB));
+  std::optional<ToyTrainer::Saved> stale;
+  for (int step = 0; step < 6; ++step) {
+    Tape tape = toy.Forward(step % 2 == 0 ? 12 : 9, 64 * kKiB);
+    stale = toy.Save(kKiB);
+    toy.Backward(tape);
+  }
+  EXPECT_EQ(toy.stats().steps, 5);
+  EXPECT_EQ(toy.stats().planned_steps, 3);
+}
+
+}  // namespace
+}  // namespace ferry::testing

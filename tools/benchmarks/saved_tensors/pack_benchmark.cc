@@ -1,0 +1,89 @@
+// Host time to pack and unpack one 4 KiB tensor, by the number of live tensors.
+// It uses the GPU if there is one.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/log/check.h"
+#include "benchmark/benchmark.h"
+#include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/memory/base/trace_sink.h"
+#include "ferry/memory/device/open.h"
+
+namespace ferry {
+namespace {
+
+constexpr size_t kSize = 4 * kKiB;
+
+// Calls between two waits for the device. With more, a full launch queue makes
+// the host run at the device's pace.
+constexpr size_t kBurst = 32;
+
+// `kept_percent` of the tensors fit the budget; the others go out and back.
+void PackAndUnpack(benchmark::State& state, size_t kept_percent) {
+  const auto count = static_cast<size_t>(state.range(0));
+  const auto device = OpenDevice("auto").value();
+  const auto engine = TransferEngine::Create(device).value();
+  const auto stream = device->CreateStream().value();
+  SavedTensors::Options options;
+  options.device_budget = count * kSize * kept_percent / 100;
+  const auto policy = SavedTensors::Create(*engine, options).value();
+  const Storage memory =
+      engine->allocator().Allocate(count * kSize, *stream).value();
+  CHECK_OK(stream->Fill(memory.data(), 1, memory.size()));
+
+  std::vector<SavedTensor> saved(count);
+  const auto timed = [&](const auto& call) {
+    int64_t nanos = 0;
+    for (size_t first = 0; first < count; first += kBurst) {
+      const int64_t start = MonotonicNanos();
+      for (size_t i = first; i < first + kBurst; ++i) call(i);
+      nanos += MonotonicNanos() - start;
+      CHECK_OK(stream->Synchronize());
+    }
+    return static_cast<double>(nanos) * 1e-9;
+  };
+  const auto step = [&] {
+    const double forward = timed([&](size_t i) {
+      const Tensor tensor = Tensor::Bytes(
+          Storage::WrapDevice(memory.data() + i * kSize, kSize, *stream));
+      saved[i] = policy->Pack(tensor, *stream).value();
+    });
+    CHECK_OK(policy->Settle(*stream));
+    return forward + timed([&](size_t i) {
+             CHECK_OK(SavedTensors::Unpack(saved[count - 1 - i], *stream));
+             saved[count - 1 - i].Reset();
+           });
+  };
+  for (int warm_up = 0; warm_up < 2; ++warm_up) step();
+  const uint64_t restored = policy->stats().restored_bytes;
+  double seconds = 0;
+  for ([[maybe_unused]] auto _ : state) {
+    const double one = step();
+    seconds += one;
+    state.SetIterationTime(one);
+  }
+  const auto tensors = static_cast<double>(count * state.iterations());
+  state.counters["us_per_tensor"] = seconds * 1e6 / tensors;
+  state.counters["round_trips"] =
+      static_cast<double>(policy->stats().restored_bytes - restored) / kSize /
+      tensors;
+  state.SetLabel(device->name());
+}
+BENCHMARK_CAPTURE(PackAndUnpack, offloaded, 0)
+    ->Arg(128)
+    ->UseManualTime()
+    ->Iterations(100);
+BENCHMARK_CAPTURE(PackAndUnpack, half, 50)
+    ->Arg(1024)
+    ->UseManualTime()
+    ->Iterations(10);
+BENCHMARK_CAPTURE(PackAndUnpack, half, 50)
+    ->Arg(100'000)
+    ->UseManualTime()
+    ->Iterations(1);
+
+}  // namespace
+}  // namespace ferry
