@@ -75,11 +75,14 @@ absl::StatusOr<Targets> MatchDestinations(const BatchSchema& schema,
   return targets;
 }
 
-// Orders `consumer` after all that may still use a fixed address.
+// Orders `consumer` after all that may still use a fixed address, and makes it
+// one of those for the next batch and for the address's free.
 absl::Status WaitForReaders(const Storage& target, Stream& consumer) {
   FERRY_RETURN_IF_ERROR(consumer.WaitFor(*target.stream()));
   FERRY_ASSIGN_OR_RETURN(const FenceSet readers, target.RecordedUses());
-  return consumer.WaitFor(readers);
+  FERRY_RETURN_IF_ERROR(consumer.WaitFor(readers));
+  target.RecordStream(consumer);
+  return absl::OkStatus();
 }
 
 // Joins fields that are neighbours on both sides. Only the padding of `fresh`
