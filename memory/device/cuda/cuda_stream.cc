@@ -168,8 +168,10 @@ absl::StatusOr<bool> CudaStream::IsCapturing() const {
 }
 
 absl::StatusOr<Fence> CudaStream::MakeFence(bool timed) {
-  FERRY_RETURN_IF_ERROR(RefuseCapture("recording a fence"));
+  FERRY_RETURN_IF_ERROR(device().health());
   const ScopedCudaDevice current(ordinal_);
+  FERRY_ASSIGN_OR_RETURN(const std::optional<uint64_t> capture, Capture());
+  if (capture) FERRY_RETURN_IF_ERROR(RefuseCapture("recording a fence"));
   cudaEvent_t event = nullptr;
   FERRY_RETURN_IF_ERROR(
       CudaStatus(device(), events_.Take(timed, event), "cudaEventCreate"));
