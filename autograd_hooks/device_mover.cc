@@ -156,7 +156,8 @@ absl::Status DeviceMover::Offload(Entry& entry) {
 absl::Status DeviceMover::Drop(Entry& entry) {
   Payload& payload = Of(entry);
   // Dropping makes the owning stream wait anyway. Waiting here times that.
-  if (entry.leaving && entry.device_size >= kTimedWaitSize &&
+  if (entry.leaving &&
+      (entry.device_size >= kTimedWaitSize || engine_.trace() != nullptr) &&
       !payload.bytes.IsShared()) {
     FERRY_RETURN_IF_ERROR(
         engine_.TimedWaitFor(*payload.bytes.stream(), payload.offloaded,
@@ -204,7 +205,8 @@ absl::Status DeviceMover::Acquire(Entry& entry) {
   Payload& payload = Of(entry);
   if (payload.fetched.empty()) {
     FERRY_RETURN_IF_ERROR(stream_->WaitFor(*payload.writer));
-  } else if (entry.device_size >= kTimedWaitSize) {
+  } else if (entry.device_size >= kTimedWaitSize ||
+             engine_.trace() != nullptr) {
     FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(
         *stream_, payload.fetched, kRestoreWaitTrack, payload.name));
   } else {
