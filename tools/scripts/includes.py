@@ -26,7 +26,7 @@ def resolve(root: Path, includer: str, header: str) -> str | None:
     """Returns the file of the checkout that an include means; for x.pb.h, its schema."""
     header = re.sub(r"\.pb\.h$", ".proto", header)
     beside = os.path.normpath(Path(includer).parent / header)
-    candidates = [header.removeprefix("ferry/"), beside]
+    candidates = [beside, header.removeprefix("ferry/")]
     return next((name for name in candidates if (root / name).is_file()), None)
 
 
