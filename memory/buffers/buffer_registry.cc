@@ -17,6 +17,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/transfer_engine.h"
@@ -41,8 +42,9 @@ absl::Status NameError(absl::string_view name) {
     return absl::InvalidArgumentError(
         "a buffer or ring has no name; give it one to find it by");
   }
-  return absl::AlreadyExistsError(absl::StrCat(
-      "buffer \"", name, "\" is already allocated; choose another name"));
+  return absl::AlreadyExistsError(
+      absl::StrCat("buffer ", internal::Quote(name),
+                   " is already allocated; choose another name"));
 }
 
 template <typename T>
@@ -60,10 +62,11 @@ absl::StatusOr<std::shared_ptr<T>> Find(const ByName<T>& all,
       absl::StrAppend(&known, " and ", all.size() - listed, " more");
       break;
     }
-    absl::StrAppend(&known, listed++ == 0 ? " \"" : ", \"", other, "\"");
+    absl::StrAppend(&known, listed++ == 0 ? " \"" : ", ",
+                    internal::Quote(other));
   }
-  return absl::NotFoundError(
-      absl::StrCat("there is no ", kind, " \"", name, "\"; ", known));
+  return absl::NotFoundError(absl::StrCat("there is no ", kind, " ",
+                                          internal::Quote(name), "; ", known));
 }
 
 }  // namespace
@@ -99,9 +102,9 @@ absl::StatusOr<BufferRegistry::Footprint> BufferRegistry::Measure(
                                                   : footprint.pinned_bytes;
     const std::optional<size_t> sum = CheckedAdd(total, size);
     if (!sum) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("with \"", names[0], "\" the buffers exceed ",
-                       FormatBytes(kMaxBytes), "; lower their numel"));
+      return absl::InvalidArgumentError(absl::StrCat(
+          "with ", internal::Quote(names[0]), " the buffers exceed ",
+          FormatBytes(kMaxBytes), "; lower their numel"));
     }
     total = *sum;
     return absl::OkStatus();
@@ -211,8 +214,8 @@ absl::Status BufferRegistry::Remove(absl::string_view name) {
     for (const auto& member : other->buffers()) {
       if (member != buffer) continue;
       return absl::FailedPreconditionError(
-          absl::StrCat("buffer \"", name, "\" is part of ring \"", ring_name,
-                       "\"; remove the ring"));
+          absl::StrCat("buffer ", internal::Quote(name), " is part of ring ",
+                       internal::Quote(ring_name), "; remove the ring"));
     }
   }
   state.buffers.erase(buffer->options().name);

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/buffers/reuse_guard.h"
 #include "ferry/memory/device/device.h"
@@ -41,7 +42,7 @@ constexpr size_t kMaxAlignment = 4096;
 constexpr size_t kBaseAlignment = 16;
 
 std::string Label(const MemoryBuffer::Options& options) {
-  return absl::StrCat("buffer \"", options.name, "\"");
+  return absl::StrCat("buffer ", internal::Quote(options.name));
 }
 
 }  // namespace
@@ -124,13 +125,13 @@ absl::StatusOr<MemoryBuffer::State::Claim> MemoryBuffer::State::Take(
       Tensor view,
       Tensor::View(data.storage(), *std::move(layout), data.offset() + start));
   FERRY_RETURN_IF_ERROR(guard.Join(stream));
-  Claim claim = {
-      .view = BufferView(std::move(view), epoch),
-      .host_after =
-          options.space == MemorySpace::kPinned ? guard.earlier() : FenceSet(),
-      .old_used = used,
-      .new_used = start + size,
-      .old_high_water = high_water};
+  Claim claim = {.view = BufferView(std::move(view), epoch),
+                 .host_after = options.space == MemorySpace::kPinned
+                                   ? guard.earlier()
+                                   : FenceSet(),
+                 .old_used = used,
+                 .new_used = start + size,
+                 .old_high_water = high_water};
   used = claim.new_used;
   high_water = std::max(high_water, used);
   ++allocations;

@@ -59,10 +59,10 @@ absl::StatusOr<Tensor> FlatBuffer::Shard(size_t bucket, size_t rank) const {
         "use_distributed_optimizer");
   }
   if (bucket >= buckets_.size() || rank >= options_.data_parallel_size) {
-    return absl::OutOfRangeError(absl::StrCat(
-        "there is no shard for bucket ", bucket, " and rank ", rank,
-        "; there are ", buckets_.size(), " buckets and ",
-        options_.data_parallel_size, " ranks"));
+    return absl::OutOfRangeError(
+        absl::StrCat("there is no shard for bucket ", bucket, " and rank ",
+                     rank, "; there are ", buckets_.size(), " buckets and ",
+                     options_.data_parallel_size, " ranks"));
   }
   const BucketLayout::Bucket& whole = layout_.buckets[bucket];
   const size_t numel = whole.numel / options_.data_parallel_size;

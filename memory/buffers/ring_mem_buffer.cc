@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/buffers/memory_buffer.h"
 #include "ferry/memory/device/device.h"
@@ -25,9 +26,9 @@ std::string RingMemBuffer::BufferName(const Options& options, size_t index) {
 
 absl::StatusOr<size_t> RingMemBuffer::SizeInBytes(const Options& options) {
   if (options.num_buffers == 0 || options.num_buffers > kMaxBuffers) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("ring \"", options.buffer.name, "\": num_buffers is ",
-                     options.num_buffers, "; give 1 to ", kMaxBuffers));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "ring ", internal::Quote(options.buffer.name), ": num_buffers is ",
+        options.num_buffers, "; give 1 to ", kMaxBuffers));
   }
   FERRY_ASSIGN_OR_RETURN(const size_t each,
                          MemoryBuffer::SizeInBytes(options.buffer));
@@ -35,10 +36,10 @@ absl::StatusOr<size_t> RingMemBuffer::SizeInBytes(const Options& options) {
           CheckedMul(each, options.num_buffers)) {
     return *size;
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("ring \"", options.buffer.name, "\": ", options.num_buffers,
-                   " buffers of ", FormatBytes(each), " exceed ",
-                   FormatBytes(kMaxBytes), "; lower numel or num_buffers"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "ring ", internal::Quote(options.buffer.name), ": ", options.num_buffers,
+      " buffers of ", FormatBytes(each), " exceed ", FormatBytes(kMaxBytes),
+      "; lower numel or num_buffers"));
 }
 
 absl::StatusOr<std::unique_ptr<RingMemBuffer>> RingMemBuffer::Create(
@@ -58,10 +59,11 @@ absl::StatusOr<std::shared_ptr<MemoryBuffer>> RingMemBuffer::GetNextBuffer() {
   const std::lock_guard lock(mutex_);
   const std::shared_ptr<MemoryBuffer>& buffer = buffers_[next_];
   if (const size_t in_use = buffer->numel_in_use(); in_use > 0) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "buffer \"", buffer->options().name, "\" is already in use (", in_use,
-        " elements); reset it first, or give the ring more than ",
-        buffers_.size(), " buffers"));
+    return absl::FailedPreconditionError(
+        absl::StrCat("buffer ", internal::Quote(buffer->options().name),
+                     " is already in use (", in_use,
+                     " elements); reset it first, or give the ring more than ",
+                     buffers_.size(), " buffers"));
   }
   next_ = (next_ + 1) % buffers_.size();
   return buffer;

@@ -59,9 +59,9 @@ absl::Status ForEachPiece(
     absl::FunctionRef<absl::Status(size_t, size_t, size_t)> work) {
   size_t total = 0;
   for (const size_t size : sizes) total += size;
-  const size_t threads = std::min(
-      {kMaxThreads, size_t{std::thread::hardware_concurrency()},
-       total / kPieceSize});
+  const size_t threads =
+      std::min({kMaxThreads, size_t{std::thread::hardware_concurrency()},
+                total / kPieceSize});
   Job job = {.sizes = sizes, .work = work};
   // std::thread would throw where the system has no more threads to give.
   std::vector<pthread_t> helpers;

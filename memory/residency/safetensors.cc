@@ -137,7 +137,8 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& path) {
   while (const dirent* entry = readdir(folder)) {
     const std::string name = entry->d_name;
     if (name.front() == '.') continue;
-    if (absl::EndsWith(name, ".safetensors.index.json")) indices.push_back(name);
+    if (absl::EndsWith(name, ".safetensors.index.json"))
+      indices.push_back(name);
     if (absl::EndsWith(name, ".safetensors")) files.push_back(name);
   }
   closedir(folder);

@@ -14,11 +14,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
 #include "nlohmann/json.hpp"
@@ -38,27 +38,32 @@ struct FileDType {
 };
 
 constexpr auto kDTypes = std::to_array<FileDType>({
-    {"BOOL", DType::kBool},          {"U8", DType::kUInt8},
-    {"I8", DType::kInt8},            {"U16", DType::kUInt16},
-    {"I16", DType::kInt16},          {"U32", DType::kUInt32},
-    {"I32", DType::kInt32},          {"U64", DType::kUInt64},
-    {"I64", DType::kInt64},          {"F8_E4M3", DType::kFloat8E4M3},
-    {"F8_E5M2", DType::kFloat8E5M2}, {"F16", DType::kFloat16},
-    {"BF16", DType::kBFloat16},      {"F32", DType::kFloat32},
-    {"F64", DType::kFloat64},        {"C64", DType::kComplex64},
-    {"F8_E8M0", DType::kBytes},      {"F8_E4M3FNUZ", DType::kBytes},
-    {"F8_E5M2FNUZ", DType::kBytes},  {"F4", DType::kBytes, 4},
-    {"F6_E2M3", DType::kBytes, 6},   {"F6_E3M2", DType::kBytes, 6},
+    {"BOOL", DType::kBool},
+    {"U8", DType::kUInt8},
+    {"I8", DType::kInt8},
+    {"U16", DType::kUInt16},
+    {"I16", DType::kInt16},
+    {"U32", DType::kUInt32},
+    {"I32", DType::kInt32},
+    {"U64", DType::kUInt64},
+    {"I64", DType::kInt64},
+    {"F8_E4M3", DType::kFloat8E4M3},
+    {"F8_E5M2", DType::kFloat8E5M2},
+    {"F16", DType::kFloat16},
+    {"BF16", DType::kBFloat16},
+    {"F32", DType::kFloat32},
+    {"F64", DType::kFloat64},
+    {"C64", DType::kComplex64},
+    {"F8_E8M0", DType::kBytes},
+    {"F8_E4M3FNUZ", DType::kBytes},
+    {"F8_E5M2FNUZ", DType::kBytes},
+    {"F4", DType::kBytes, 4},
+    {"F6_E2M3", DType::kBytes, 6},
+    {"F6_E3M2", DType::kBytes, 6},
 });
 
-// A file's text, made safe to print.
-std::string Printable(absl::string_view text) {
-  return absl::StrCat(absl::Utf8SafeCHexEscape(text.substr(0, kMaxQuoted)),
-                      text.size() > kMaxQuoted ? "..." : "");
-}
-
 std::string Quoted(absl::string_view text) {
-  return absl::StrCat("\"", Printable(text), "\"");
+  return internal::Quote(text, kMaxQuoted);
 }
 
 absl::Status Damaged(absl::string_view problem) {
@@ -78,9 +83,7 @@ struct RawEntry {
 // sees duplicate keys, and takes no memory for what it ignores.
 class Collector final : public Json::json_sax_t {
  public:
-  bool null() override {
-    return (depth_ == 1 && in_metadata_) || Unexpected();
-  }
+  bool null() override { return (depth_ == 1 && in_metadata_) || Unexpected(); }
   bool boolean(bool) override { return Unexpected(); }
   bool number_integer(int64_t) override { return Unexpected(); }
   bool number_float(double, const std::string&) override {
@@ -153,8 +156,8 @@ class Collector final : public Json::json_sax_t {
 
   bool parse_error(size_t position, const std::string&,
                    const Json::exception&) override {
-    return Fail(absl::StrCat("the header is not valid JSON at its byte ",
-                             position));
+    return Fail(
+        absl::StrCat("the header is not valid JSON at its byte ", position));
   }
 
   std::vector<RawEntry> entries;
@@ -230,15 +233,14 @@ absl::StatusOr<SafetensorsHeader::Entry> Check(RawEntry raw, size_t data_start,
   const uint64_t begin = (*raw.offsets)[0];
   const uint64_t end = (*raw.offsets)[1];
   if (end < begin || end - begin != layout.nbytes()) {
-    return Damaged(absl::StrCat(what, " is ", layout.ToString(), " and takes ",
-                                layout.nbytes(),
-                                " bytes, but its data_offsets are ", begin,
-                                " and ", end));
+    return Damaged(absl::StrCat(
+        what, " is ", layout.ToString(), " and takes ", layout.nbytes(),
+        " bytes, but its data_offsets are ", begin, " and ", end));
   }
   if (end > data_size) {
-    return Damaged(absl::StrCat("the file is cut short: ", what,
-                                " ends at byte ", end, " of the data, but only ",
-                                data_size, " bytes follow the header"));
+    return Damaged(absl::StrCat(
+        "the file is cut short: ", what, " ends at byte ", end,
+        " of the data, but only ", data_size, " bytes follow the header"));
   }
   return SafetensorsHeader::Entry{.name = std::move(raw.name),
                                   .dtype = *std::move(raw.dtype),
@@ -309,10 +311,10 @@ absl::StatusOr<SafetensorsHeader> SafetensorsHeader::Parse(
   uint64_t end = size;
   for (const Entry& entry : header.entries) {
     if (entry.file_offset != end) {
-      return Damaged(absl::StrCat(
-          "tensor ", Quoted(entry.name),
-          entry.file_offset < end ? " overlaps the one before it"
-                                  : " has a hole before it"));
+      return Damaged(absl::StrCat("tensor ", Quoted(entry.name),
+                                  entry.file_offset < end
+                                      ? " overlaps the one before it"
+                                      : " has a hole before it"));
     }
     end += entry.layout.nbytes();
   }
@@ -344,9 +346,10 @@ absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(
     if (file == nullptr || file->empty() || file->front() == '/' ||
         absl::StrContains(*file, '\0') ||
         absl::StrContains("/" + *file + "/", "/../")) {
-      return Damaged(absl::StrCat("the index does not name a file in its own "
-                                  "folder for tensor ",
-                                  Quoted(it.key())));
+      return Damaged(
+          absl::StrCat("the index does not name a file in its own "
+                       "folder for tensor ",
+                       Quoted(it.key())));
     }
     files[it.key()] = *file;
   }

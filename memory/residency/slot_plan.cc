@@ -59,7 +59,8 @@ absl::StatusOr<SlotPlan> SlotPlan::Make(absl::Span<const Range> ranges,
     if (extent.size == 0) continue;
     size_t& end = extent.shared ? plan.shared_bytes : group_bytes[extent.group];
     const size_t padding =
-        (extent.begin % kAlignment + kAlignment - end % kAlignment) % kAlignment;
+        (extent.begin % kAlignment + kAlignment - end % kAlignment) %
+        kAlignment;
     extent.device_offset = end + padding;
     if (!CheckedAdd(extent.device_offset, extent.size)) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -73,8 +74,9 @@ absl::StatusOr<SlotPlan> SlotPlan::Make(absl::Span<const Range> ranges,
   const size_t least = plan.slot_bytes + plan.shared_bytes;
   if (budget < least) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "the device budget for weights is ", FormatBytes(budget), ", but group ",
-        largest - group_bytes.begin(), " takes ", FormatBytes(plan.slot_bytes),
+        "the device budget for weights is ", FormatBytes(budget),
+        ", but group ", largest - group_bytes.begin(), " takes ",
+        FormatBytes(plan.slot_bytes),
         " and the weights that groups share take ",
         FormatBytes(plan.shared_bytes), "; raise residency.device_budget to ",
         FormatBytesExactly(least), " or, to overlap fetching with compute, to ",

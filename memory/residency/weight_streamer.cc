@@ -169,9 +169,8 @@ absl::Status Closed() {
 absl::Status WeightStreamer::State::CheckGroup(size_t group) const {
   if (closed) return Closed();
   if (group < groups.size()) return engine->device().health();
-  return absl::OutOfRangeError(absl::StrCat("there is no group ", group,
-                                            "; the last is ",
-                                            groups.size() - 1));
+  return absl::OutOfRangeError(absl::StrCat(
+      "there is no group ", group, "; the last is ", groups.size() - 1));
 }
 
 absl::StatusOr<const WeightStreamer::State::Weight*>
@@ -221,9 +220,10 @@ absl::Status WeightStreamer::State::EndHold(size_t group, Stream& stream) {
   const auto holder =
       std::ranges::find(held.holders, stream.shared_from_this());
   if (holder == held.holders.end()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "group ", group, " is not held by this stream; release it once for "
-                         "each Acquire, on the stream that acquired it"));
+    return absl::FailedPreconditionError(
+        absl::StrCat("group ", group,
+                     " is not held by this stream; release it once for "
+                     "each Acquire, on the stream that acquired it"));
   }
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("weight streaming"));
   FERRY_ASSIGN_OR_RETURN(const Fence fence, stream.Record());
@@ -320,10 +320,12 @@ absl::Status WeightStreamer::Acquire(size_t group, Pass pass, Stream& stream) {
   WeightSlot& slot = state.SlotOf(group);
   const bool hit = slot.content() == group;
   if (!hit && slot.held()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "group ", group, " needs the slot in which group ",
-        slot.content().value_or(0), " is held; release that first, or raise "
-        "residency.device_budget above its ", state.plan.slots, " slots"));
+    return absl::FailedPreconditionError(
+        absl::StrCat("group ", group, " needs the slot in which group ",
+                     slot.content().value_or(0),
+                     " is held; release that first, or raise "
+                     "residency.device_budget above its ",
+                     state.plan.slots, " slots"));
   }
   WeightSlot& shared = state.shared_slot();
   if (wanted.uses_shared && !shared.content()) {

@@ -100,7 +100,8 @@ bool AreTied(const Parts& a, const Parts& b) {
 // given different ones, the last wins.
 absl::Status Apply(WeightTable& table,
                    absl::Span<const Replacement> replacements) {
-  std::multimap<std::pair<const WeightHome*, size_t>, const Replacement*> by_view;
+  std::multimap<std::pair<const WeightHome*, size_t>, const Replacement*>
+      by_view;
   const auto key = [](const Parts& parts) {
     return std::pair<const WeightHome*, size_t>(parts[0].home.get(),
                                                 parts[0].offset);

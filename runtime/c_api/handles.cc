@@ -26,6 +26,16 @@ absl::StatusOr<DType> ToDType(FerryDType dtype) {
   return static_cast<DType>(dtype);
 }
 
+absl::StatusOr<MemorySpace> ToMemorySpace(FerrySpace space) {
+  static_assert(FERRY_PINNED == static_cast<int>(MemorySpace::kPinned) &&
+                FERRY_PAGEABLE == static_cast<int>(MemorySpace::kPageable));
+  if (static_cast<unsigned>(space) > FERRY_PAGEABLE) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(static_cast<int>(space), " is not a FerrySpace"));
+  }
+  return static_cast<MemorySpace>(space);
+}
+
 absl::StatusOr<Layout> ToLayout(const FerryLayout& layout) {
   FERRY_ASSIGN_OR_RETURN(const DType dtype, ToDType(layout.dtype));
   if (layout.strides == nullptr) {

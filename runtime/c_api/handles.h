@@ -61,6 +61,7 @@ FerryError* ToHandle(absl::StatusOr<T> result, Handle** out) {
 }
 
 absl::StatusOr<DType> ToDType(FerryDType dtype);
+absl::StatusOr<MemorySpace> ToMemorySpace(FerrySpace space);
 absl::StatusOr<Layout> ToLayout(const FerryLayout& layout);
 
 // Releases a FerryOwner when it is destroyed.

@@ -75,9 +75,10 @@ FerryError* FerryWeightTreeAdd(FerryWeightTree* tree, const char* name,
 
 FerryError* FerryWeightTreeReplace(FerryWeightTree* tree, const char* name,
                                    const FerryWeightPart* parts, size_t count) {
-  return ToError(IsPlain(parts, count)
-                     ? tree->tree->Replace(name, parts[0].tensor->tensor)
-                     : tree->tree->ReplaceComposite(name, ToParts(parts, count)));
+  return ToError(
+      IsPlain(parts, count)
+          ? tree->tree->Replace(name, parts[0].tensor->tensor)
+          : tree->tree->ReplaceComposite(name, ToParts(parts, count)));
 }
 
 FerryError* FerryWeightTreeGet(const FerryWeightTree* tree, const char* name,

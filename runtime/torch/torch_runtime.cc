@@ -129,6 +129,10 @@ void RequirePlain(const at::TensorBase& tensor) {
                   "to_local()");
 }
 
+void ReturnLent(void* held) {
+  FerryTensorDestroy(static_cast<FerryTensor*>(held));
+}
+
 // A storage of just the bytes that `tensor` touches, which holds a handle.
 c10::Storage LendStorage(const FerryTensor* tensor, const FerryTensorInfo& info,
                          size_t element_size, c10::Device device) {
@@ -141,7 +145,7 @@ c10::Storage LendStorage(const FerryTensor* tensor, const FerryTensorInfo& info,
   }
   c10::DataPtr data(
       static_cast<char*>(info.base) + info.offset, FerryTensorShare(tensor),
-      [](void* held) { FerryTensorDestroy(static_cast<FerryTensor*>(held)); },
+      ReturnLent,
       device);
   return {c10::Storage::use_byte_size_t(), span, std::move(data)};
 }
@@ -195,6 +199,19 @@ FerryTensorInfo Describe(const at::TensorBase& tensor) {
                  static_cast<size_t>(tensor.dim()), tensor.sizes().data(),
                  tensor.strides().data()},
   };
+}
+
+TensorHandle Lender(const at::TensorBase& tensor) {
+  if (!IsPlain(tensor)) return nullptr;
+  const auto* held =
+      tensor.storage().data_ptr().cast_context<FerryTensor>(ReturnLent);
+  if (held == nullptr) return nullptr;
+  FerryTensorInfo lent;
+  FerryTensorDescribe(held, &lent);
+  const FerryTensorInfo info = Describe(tensor);
+  FerryTensor* view = nullptr;
+  Check(FerryTensorView(held, &info.layout, lent.offset + info.offset, &view));
+  return TensorHandle(view);
 }
 
 TorchRuntime::TorchRuntime(const std::string& config, bool config_is_path,

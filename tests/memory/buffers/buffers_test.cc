@@ -75,9 +75,8 @@ TEST_P(BuffersTest, AFailedAddTakesNothing) {
   FERRY_ASSERT_OK(buffer->Add(OnDevice({1}), stream()));
   FERRY_EXPECT_ERROR(buffer->Add(OnDevice({1, 2, 3, 4}), stream()),
                      kResourceExhausted, "\"b\" has 3 of its 4 elements left");
-  FERRY_EXPECT_ERROR(
-      buffer->Add(Upload(*engine_, stream(), Ints{1}), stream()),
-      kInvalidArgument, "holds int32");
+  FERRY_EXPECT_ERROR(buffer->Add(Upload(*engine_, stream(), Ints{1}), stream()),
+                     kInvalidArgument, "holds int32");
   FERRY_EXPECT_ERROR(buffer->Allocate({-1}, stream()), kInvalidArgument,
                      "\"b\"");
   Ints host = {1, 2, 3};
@@ -138,9 +137,8 @@ TEST_P(BuffersTest, TracksUsageAndTheHighWaterMark) {
 
 TEST_P(BuffersTest, RingSkipsNoBufferAfterARefusal) {
   FERRY_ASSERT_OK_AND_ASSIGN(
-      const auto ring,
-      RingMemBuffer::Create(*engine_, {{.name = "r", .numel = 4}, 3},
-                            stream()));
+      const auto ring, RingMemBuffer::Create(
+                           *engine_, {{.name = "r", .numel = 4}, 3}, stream()));
   for (const auto& buffer : ring->buffers()) {
     ASSERT_EQ(ValueOrDie(ring->GetNextBuffer()), buffer);
     FERRY_ASSERT_OK(buffer->Allocate({1}, stream()));
@@ -221,14 +219,13 @@ TEST_P(BuffersTest, WorkspacesGrowUnlessFrozen) {
 TEST_P(BuffersTest, FlatViewsBucketsAndShardsShareTheBytes) {
   const std::vector<ParamSpec> specs = {{"a", {2, 40}}, {"b", {2}}};
   FERRY_ASSERT_OK_AND_ASSIGN(
-      const auto flat,
-      ParamAndGradBuffer::Create(
-          *engine_, specs,
-          {.grad_dtype = DType::kInt32,
-           .buckets = {.data_parallel_size = 2,
-                       .bucket_size = 1,
-                       .use_distributed_optimizer = true}},
-          stream()));
+      const auto flat, ParamAndGradBuffer::Create(
+                           *engine_, specs,
+                           {.grad_dtype = DType::kInt32,
+                            .buckets = {.data_parallel_size = 2,
+                                        .bucket_size = 1,
+                                        .use_distributed_optimizer = true}},
+                           stream()));
   const FlatBuffer& grads = flat->grads();
   EXPECT_EQ(flat->params().views()[0].layout().ToString(), "bfloat16[2, 40]");
   EXPECT_EQ(grads.views()[0].data(), grads.buckets()[1].data());

@@ -51,10 +51,9 @@ class ResidencyOrderingTest : public SimTest {
     const auto* data = tensor.data<uint8_t>();
     const size_t size = tensor.nbytes();
     Delay(on);
-    FERRY_EXPECT_OK(
-        on.LaunchHostKernel("expect", {Access::Read(data, size)}, [=] {
-          EXPECT_EQ(std::count(data, data + size, value), size);
-        }));
+    FERRY_EXPECT_OK(on.LaunchHostKernel(
+        "expect", {Access::Read(data, size)},
+        [=] { EXPECT_EQ(std::count(data, data + size, value), size); }));
   }
   void Write(const Tensor& tensor, uint8_t value, Stream& on) {
     Delay(on);
@@ -85,7 +84,9 @@ TEST_F(ResidencyOrderingTest, ASlowKernelSeesTheOldBytesOnEveryEvictionPath) {
       [&] { return tree_->Replace("1", Tensor()); },
       [&] { return tree_->Zero("1"); },
       [&] { return tree_->Free("1"); },
-      [&] { return WeightStreamer::Create(*tree_, groups_, {}, stream()).status(); },
+      [&] {
+        return WeightStreamer::Create(*tree_, groups_, {}, stream()).status();
+      },
       [&] {
         tree_.reset();
         return absl::OkStatus();

@@ -1,7 +1,5 @@
 #include "ferry/memory/residency/safetensors.h"
 
-
-
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -105,10 +103,9 @@ TEST(SafetensorsHeaderTest, NamesEachKindOfDamage) {
     FERRY_EXPECT_ERROR(Parse(file), kDataLoss, text);
   }
   const uint64_t too_long = SafetensorsHeader::kMaxJsonBytes + 1;
-  FERRY_EXPECT_ERROR(
-      SafetensorsHeader::Size({reinterpret_cast<const char*>(&too_long), 8},
-                              kGiB),
-      kDataLoss, "allows 100000000");
+  FERRY_EXPECT_ERROR(SafetensorsHeader::Size(
+                         {reinterpret_cast<const char*>(&too_long), 8}, kGiB),
+                     kDataLoss, "allows 100000000");
 }
 
 TEST(SafetensorsHeaderTest, NoChangedByteLeadsOutsideTheFile) {
@@ -150,7 +147,8 @@ TEST_F(SafetensorsTest, LoadsIntoAlignedPinnedMemory) {
   FERRY_ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, Load(folder_));
   std::string seen;
   for (const auto& [name, tensor] : checkpoint.tensors) {
-    seen += name + " " + tensor.layout().ToString() + " " + TextOf(tensor) + ";";
+    seen +=
+        name + " " + tensor.layout().ToString() + " " + TextOf(tensor) + ";";
     EXPECT_EQ(tensor.space(), MemorySpace::kPinned);
     EXPECT_EQ(reinterpret_cast<uintptr_t>(tensor.data()) % 256, 0);
   }

@@ -51,9 +51,8 @@ TEST(StreamingScheduleTest, LearnsWhereBackwardEnds) {
 }
 
 TEST(SlotPlanTest, MergesOverlapsAndSharesTies) {
-  const Ranges ranges = {{0, 0, 512, 0},    {0, 256, 1024, 0},
-                         {0, 1024, 1030, 1}, {1, 0, 100, 0},
-                         {1, 50, 60, 2},     {0, 300, 300, 2}};
+  const Ranges ranges = {{0, 0, 512, 0}, {0, 256, 1024, 0}, {0, 1024, 1030, 1},
+                         {1, 0, 100, 0}, {1, 50, 60, 2},    {0, 300, 300, 2}};
   const SlotPlan plan = ValueOrDie(SlotPlan::Make(ranges, 3, 2148));
   EXPECT_EQ(plan.extent_of_range, (Groups{0, 0, 1, 2, 2, 3}));
   EXPECT_EQ(plan.slot_bytes, 1024);

@@ -19,3 +19,8 @@ def runtime(device: Device = None) -> Runtime:
         if device not in _runtimes:
             _runtimes[device] = Runtime(device=device)
         return _runtimes[device]
+
+
+def existing_runtimes() -> list[Runtime]:
+    with _lock:
+        return list(_runtimes.values())

@@ -1,0 +1,113 @@
+"""Takes a module's tensors apart, subclasses included, and puts new values in their place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from ferry import _C
+from ferry.errors import Error
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a parameter or a buffer."""
+
+    name: str
+    table: dict[str, Any]
+    key: str
+    tensor: torch.Tensor
+
+
+def slots(module: torch.nn.Module) -> list[Slot]:
+    """Those of `module` and all its descendants. A tied tensor has several."""
+    return [
+        Slot(f"{prefix}.{key}" if prefix else key, table, key, tensor)
+        for prefix, child in module.named_modules()
+        for table in (child._parameters, child._buffers)
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
+
+
+def unique(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether copying its bytes moves it. A subclass with its own `to` has more to move."""
+    return _C.is_plain(tensor) and type(tensor).to is torch.Tensor.to
+
+
+def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a composite is made of, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    return [leaf for name in names for leaf in leaves(getattr(tensor, name))]
+
+
+def rebuild(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`tensor` with `change` applied to its leaves; itself if none of them changes."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return change(tensor)
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: rebuild(getattr(tensor, name), change) for name in names}
+    if all(part is getattr(tensor, name) for name, part in parts.items()):
+        return tensor
+    return type(tensor).__tensor_unflatten__(parts, context, tensor.size(), tensor.stride())
+
+
+@contextlib.contextmanager
+def untracked() -> Iterator[None]:
+    """Tensors made in here are ordinary ones, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _swap(tensor: torch.Tensor, value: torch.Tensor) -> Callable[[], None]:
+    """Gives the object `tensor` a new value, and returns how to undo that."""
+    if is_dense(tensor) and is_dense(value):
+        old = tensor.data
+        tensor.data = value
+        return lambda: setattr(tensor, "data", old)
+    # Assigning to a wrapper's `.data` would leave its parts, and their memory, behind.
+    if isinstance(tensor, torch.nn.Parameter) and not isinstance(value, torch.nn.Parameter):
+        value = torch.nn.Parameter(value, tensor.requires_grad)
+    else:
+        value.requires_grad_(tensor.requires_grad)
+    for key, attribute in vars(tensor).items():
+        vars(value).setdefault(key, attribute)
+    try:
+        torch.utils.swap_tensors(tensor, value)  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        raise Error(
+            f"a {type(tensor).__name__} of shape {list(tensor.shape)} cannot move while a view, "
+            "an autograd graph or a weak reference holds it; drop those first"
+        ) from error
+    return lambda: torch.utils.swap_tensors(tensor, value)  # type: ignore[no-untyped-call]
+
+
+def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def assign(changes: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]) -> None:
+    """Gives each (tensor, value, gradient) its value and gradient, or changes none of them.
+
+    The tensors stay the same objects, so ties hold and optimizers go on working.
+    """
+    with contextlib.ExitStack() as undo:
+        for tensor, value, grad in changes:
+            if (old_grad := grad_of(tensor)) is not None:
+                tensor.grad = None
+                undo.callback(setattr, tensor, "grad", old_grad)
+            if value is not tensor:
+                undo.callback(_swap(tensor, value))
+            if grad is not None:
+                tensor.grad = grad
+                undo.callback(setattr, tensor, "grad", None)
+        undo.pop_all()
