@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {
@@ -36,8 +37,9 @@ absl::Status CheckSame(absl::string_view what, const T& saved,
 }
 
 std::string DescribeData(const LoaderCursor& cursor) {
-  return absl::StrCat(cursor.data_name, " (", cursor.data_shards, " shards, ",
-                      cursor.data_tokens, " tokens, fingerprint ",
+  return absl::StrCat(internal::Quote(cursor.data_name, /*longest=*/300), " (",
+                      cursor.data_shards, " shards, ", cursor.data_tokens,
+                      " tokens, fingerprint ",
                       absl::Hex(cursor.data_fingerprint, absl::kZeroPad16),
                       ")");
 }

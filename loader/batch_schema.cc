@@ -13,6 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/dtype.h"
 
 namespace ferry {
@@ -20,7 +21,7 @@ namespace {
 
 absl::Status FieldError(const FieldSpec& field, absl::string_view problem) {
   return absl::InvalidArgumentError(
-      absl::StrCat("field \"", field.name, "\" ", problem));
+      absl::StrCat("field ", internal::Quote(field.name), " ", problem));
 }
 
 }  // namespace
@@ -81,9 +82,9 @@ std::optional<size_t> BatchSchema::Find(absl::string_view name) const {
 absl::StatusOr<size_t> BatchSchema::IndexOf(absl::string_view name) const {
   if (const std::optional<size_t> index = Find(name)) return *index;
   return absl::NotFoundError(absl::StrCat(
-      "there is no field \"", name, "\"; loader.fields has ",
+      "there is no field ", internal::Quote(name), "; loader.fields has ",
       absl::StrJoin(fields_, ", ", [](std::string* out, const FieldSpec& spec) {
-        absl::StrAppend(out, "\"", spec.name, "\"");
+        absl::StrAppend(out, internal::Quote(spec.name));
       })));
 }
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/quote.h"
 
 namespace ferry {
 namespace {
@@ -32,9 +33,9 @@ absl::StatusOr<TokenFormat> ParseTokenFormat(absl::string_view name) {
       return static_cast<TokenFormat>(i);
     }
   }
-  return absl::InvalidArgumentError(absl::StrCat("there is no token format \"",
-                                                 name, "\"; the formats are ",
-                                                 absl::StrJoin(kNames, ", ")));
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no token format ", internal::Quote(name),
+                   "; the formats are ", absl::StrJoin(kNames, ", ")));
 }
 
 }  // namespace ferry

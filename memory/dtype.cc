@@ -6,10 +6,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/quote.h"
 
 namespace ferry {
 namespace {
@@ -59,9 +59,8 @@ absl::StatusOr<DType> ParseDType(absl::string_view name) {
     }
     absl::StrAppend(&known, i == 0 ? "" : ", ", kDTypes[i].name);
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("\"", absl::Utf8SafeCEscape(name.substr(0, 64)),
-                   "\" is not a dtype; the dtypes are ", known));
+  return absl::InvalidArgumentError(absl::StrCat(
+      internal::Quote(name), " is not a dtype; the dtypes are ", known));
 }
 
 }  // namespace ferry

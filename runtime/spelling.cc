@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -80,16 +79,6 @@ std::string SuggestName(absl::string_view typed,
     return absl::StrCat("did you mean \"", *name, "\"?");
   }
   return absl::StrCat("use one of ", absl::StrJoin(names, ", "));
-}
-
-std::string Quote(absl::string_view text) {
-  size_t length = std::min(text.size(), kLongestShown);
-  // Cuts between characters.
-  while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) {
-    --length;
-  }
-  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(text.substr(0, length)),
-                      length < text.size() ? "...\"" : "\"");
 }
 
 }  // namespace ferry::internal

@@ -6,6 +6,7 @@
 
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/quote.h"  // IWYU pragma: export
 
 namespace ferry::internal {
 
@@ -16,9 +17,6 @@ std::optional<std::string> NearestName(absl::string_view typed,
 // `did you mean "x"?`, or with nothing near, `use one of a, b, c`.
 std::string SuggestName(absl::string_view typed,
                         absl::Span<const std::string> names);
-
-// A user's text for a message: quoted, escaped and cut short.
-std::string Quote(absl::string_view text);
 
 }  // namespace ferry::internal
 

@@ -1,13 +1,12 @@
 #include "ferry/runtime/utf8.h"
 
-#include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/quote.h"
 
 namespace ferry::internal {
 namespace {
@@ -17,21 +16,6 @@ constexpr char32_t kReplacement = 0xFFFD;
 bool IsCharacter(char32_t number) {
   return number <= 0x10FFFF && !IsHighSurrogate(number) &&
          !IsLowSurrogate(number);
-}
-
-// The length of the character that starts `text`, or 0 if none does.
-size_t CharacterLength(absl::string_view text) {
-  constexpr std::array<char32_t, 5> kLeast = {0, 0, 0x80, 0x800, 0x10000};
-  const auto first = static_cast<uint8_t>(text[0]);
-  const auto length = static_cast<size_t>(std::countl_one(first));
-  if (length == 0) return 1;
-  if (length == 1 || length > 4 || length > text.size()) return 0;
-  char32_t number = first & (0x7F >> length);
-  for (size_t i = 1; i < length; ++i) {
-    if ((text[i] & 0xC0) != 0x80) return 0;
-    number = number << 6 | (text[i] & 0x3F);
-  }
-  return number >= kLeast[length] && IsCharacter(number) ? length : 0;
 }
 
 }  // namespace

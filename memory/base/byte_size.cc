@@ -10,11 +10,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/quote.h"
 
 namespace ferry {
 namespace {
@@ -49,9 +49,8 @@ absl::string_view TakeDigits(absl::string_view& text) {
 
 absl::StatusOr<size_t> ParseByteSize(absl::string_view text) {
   const auto refuse = [&](absl::string_view why) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "\"", absl::Utf8SafeCEscape(text.substr(0, kMaxTextLength)),
-        "\" is not a size: ", why));
+    return absl::InvalidArgumentError(
+        absl::StrCat(internal::Quote(text), " is not a size: ", why));
   };
   if (text.size() > kMaxTextLength) {
     return refuse(absl::StrCat("it has over ", kMaxTextLength, " characters"));
