@@ -156,7 +156,7 @@ constexpr uint32_t TailBytes(uint32_t code_bits, uint32_t patches) {
 }
 
 // Byte r is the class whose code is r zeros and a one.
-inline constexpr uint64_t kClassOfRank = 0x0700'0102'0603'0405;
+inline constexpr uint64_t kClassOfRank = 0x0007'0102'0306'0405;
 inline constexpr uint32_t kCommonestClass = kClassOfRank & 7;
 
 // Byte c is the length of the code of class c.
@@ -186,7 +186,7 @@ constexpr bool WantsMask(uint32_t nonzero_samples) {
 // peak of a bell-shaped distribution lies a fixed distance above it.
 constexpr uint32_t ChooseBase(uint32_t extra, uint32_t sum,
                               uint32_t nonzero_samples) {
-  constexpr uint32_t kMeanAboveBase = kCommonestClass * 256 + 32;
+  constexpr uint32_t kMeanAboveBase = kCommonestClass * 256 + 16;
   const uint32_t base = sum / nonzero_samples - (kMeanAboveBase << extra);
   return (base + Entry::kBaseStep / 2) & (0x10000 - Entry::kBaseStep);
 }

@@ -4,7 +4,7 @@
 #ifndef FERRY_MEMORY_CODEC_WARP_CUH_
 #define FERRY_MEMORY_CODEC_WARP_CUH_
 
-#include <cuda_pipeline.h>
+#include <cuda_runtime.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -13,15 +13,11 @@
 
 namespace ferry::internal::codec {
 
-#ifndef FERRY_CODEC_WARPS
-#define FERRY_CODEC_WARPS 4
-#endif
-#ifndef FERRY_CODEC_RESIDENT
-#define FERRY_CODEC_RESIDENT 32
-#endif
-inline constexpr uint32_t kWarps = FERRY_CODEC_WARPS;
+// Of 2, 4 and 8 warps, 4 are fastest on an H200. Shared memory and 64 registers
+// both allow 8 such blocks on a multiprocessor.
+inline constexpr uint32_t kWarps = 4;
 inline constexpr uint32_t kThreads = kWarps * 32;
-inline constexpr uint32_t kBlocksPerSm = FERRY_CODEC_RESIDENT / kWarps;
+inline constexpr uint32_t kBlocksPerSm = 8;
 
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 inline constexpr uint32_t kEachByte = 0x01010101;

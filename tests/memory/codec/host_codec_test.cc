@@ -136,7 +136,7 @@ TEST(HostCodecTest, DecodesARecordBuiltFromTheSpecification) {
       DecodeOnHost(coded, {reinterpret_cast<std::byte*>(words.data()), 4096}));
   std::vector<uint16_t> expected(2048);
   expected[1] = 0x3a00 + 0x0512 + 0x0800;
-  expected[4] = 0x3a00 + 0x8634;
+  expected[4] = 0x3a00 + 0x8334;
   EXPECT_EQ(words, expected);
 }
 

@@ -14,16 +14,19 @@ import torch
 from tools.benchmarks import workloads
 
 
-def dump(tensors: list[torch.Tensor], folder: Path) -> int:
-    """Writes each tensor's storage as NUMBER.DTYPE, and returns the bytes written."""
+def dump_layers(
+    workload: workloads.Workload, folder: Path, every: int, min_size: int = 1 << 20
+) -> None:
+    """Writes each storage that one layer in `every` saves, as NUMBER.DTYPE in a new folder."""
+    saved = [t for t in workload.activations() if t.untyped_storage().nbytes() >= min_size]
+    # Every layer saves the same kinds of tensor, so a stretch of this many has one of each.
+    stretch = max(len(saved) // len(workload.layers), 1)
     folder.mkdir(parents=True)
-    total = 0
-    for number, tensor in enumerate(tensors):
-        raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        raw.cpu().numpy().tofile(folder / f"{number:03}.{dtype}")
-        total += raw.numel()
-    return total
+    for number, tensor in enumerate(saved):
+        if number // stretch % every == every // 2:
+            raw = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            raw.cpu().numpy().tofile(folder / f"{number:03}.{dtype}")
 
 
 def main() -> None:
@@ -35,12 +38,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     args = parser.parse_args()
     workload = workloads.Workload(args.workload, args.device)
-    saved = [t for t in workload.activations() if t.untyped_storage().nbytes() >= args.min_size]
-    # Every layer saves the same kinds of tensor, so a stretch of this many has one of each.
-    stretch = max(len(saved) // len(workload.layers), 1)
-    chosen = [t for i, t in enumerate(saved) if i // stretch % args.every == args.every // 2]
-    total = dump(chosen, args.folder)
-    print(f"wrote {len(chosen)} of {len(saved)} storages, {total / 1e9:.2f} GB")
+    dump_layers(workload, args.folder, args.every, args.min_size)
 
 
 if __name__ == "__main__":
