@@ -68,7 +68,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     workloads = report["workloads"]
     figure = Figure(figsize=(1.5 + 4.5 * len(workloads), 5), layout="constrained")
     others: list[str] = []
-    legend = {}
+    legend: dict[str, Any] = {}
     for position, workload in enumerate(workloads, 1):
         axes = figure.add_subplot(1, len(workloads), position)
         _draw_workload(axes, workload, others)

@@ -122,6 +122,20 @@ class Comparison:
             result.peak_reserved_bytes = torch.cuda.max_memory_reserved()
             result.pinned_bytes = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
 
+    def take_turn(self, variant: Variant, result: Measurement, turn: int) -> None:
+        """Measures some steps, after one that gives the clocks and caches this variant's state."""
+        count = RECIPES[self.workload.name].steps_per_turn
+        self.step(variant, 0)
+        for number in range(1 + turn * count, 1 + (turn + 1) * count):
+            step_ms, host_ms = self.step(variant, number)
+            result.step_ms.append(step_ms)
+            result.host_ms.append(host_ms)
+
+    def meet_lengths(self, baseline: Variant) -> None:
+        """Runs every length once. The first variant to meet one would pay to choose its kernels."""
+        for number in range(1 + self.args.rounds * RECIPES[self.workload.name].steps_per_turn):
+            self.step(baseline, number)
+
     def reset_peaks(self, variant: Variant) -> None:
         if self.on_gpu:
             torch.cuda.empty_cache()
@@ -184,20 +198,15 @@ class Comparison:
             with noting_failure(result):
                 made[spec] = self.make(spec)
                 result.budget_bytes = made[spec].budget
+                if spec == spec.baseline and "varying" in spec.options:
+                    self.meet_lengths(made[spec])
                 with made[spec].applied():
                     self.warm_up(made[spec], result)
         for number in range(self.args.rounds):
-            for variant, result in working():
+            # A card at its power limit runs faster after a rest, so the order alternates.
+            for variant, result in list(working())[:: -1 if number % 2 else 1]:
                 with noting_failure(result), variant.applied():
-                    if number == 0:
-                        # Lets PyTorch's caches grow to what all the variants need.
-                        self.step(variant, 0)
-                    if variant.spec == variant.spec.baseline and variant.spec.options:
-                        # The first to meet a new length would pay for choosing its kernels.
-                        self.step(variant, number + 1)
-                    step_ms, host_ms = self.step(variant, number + 1)
-                    result.step_ms.append(step_ms)
-                    result.host_ms.append(host_ms)
+                    self.take_turn(variant, result, number)
         for variant, result in working():
             with noting_failure(result):
                 self.read_ferry(variant, result)
@@ -257,7 +266,7 @@ def parse_arguments() -> argparse.Namespace:
         help="adds a peer. At each step it is called for a context manager, with as many of the "
         "parameters and the budget in bytes as it takes",
     )
-    add("--rounds", type=int, default=5, help="measured steps of each variant")
+    add("--rounds", type=int, default=4, help="turns that each variant takes")
     add("--warmup", type=int, default=4, help="earlier steps, from which Ferry learns")
     add("--group", type=int, default=6, help="variants that take turns, and so pin memory, at once")
     add("--training-steps", type=int, help="overrides how long the models are trained first")

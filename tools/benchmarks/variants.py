@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import ferry
 import torch
 import torch.utils.checkpoint
 from workloads import Workload
+
+import ferry
 
 HELP = """\
 A variant is NAME[=VALUE][+OPTION...], such as `ferry=0.5+lossless+marks`.

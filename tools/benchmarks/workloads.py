@@ -22,6 +22,8 @@ class Recipe:
     training_steps: int
     training_batch: tuple[int, int] = (8, 1024)
     dtype: torch.dtype = torch.bfloat16
+    # Measured steps in each turn of a variant. Short steps are noisier.
+    steps_per_turn: int = 1
 
 
 def _gpt2(**shape: int) -> Any:
@@ -62,7 +64,11 @@ RECIPES = {
         training_steps=30,
     ),
     "G": Recipe(
-        "GPT-2 12 x 768, 16 x 1024 tokens, bf16", _gpt2, batch=(16, 1024), training_steps=150
+        "GPT-2 12 x 768, 16 x 1024 tokens, bf16",
+        _gpt2,
+        batch=(16, 1024),
+        training_steps=150,
+        steps_per_turn=4,
     ),
     "tiny": Recipe(
         "4 small Llama layers, 2 x 64 tokens, fp32",

@@ -15,7 +15,7 @@ import layering
 ROOT = Path(__file__).resolve().parents[2]
 CXX_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
 TORCH_PACKAGE = "runtime/torch/"
-IMPORTS_TORCH = re.compile(r"^\s*(import|from) (ferry|torch)\b", re.MULTILINE)
+IMPORTS_TORCH = re.compile(r"^\s*(import|from) (ferry|matplotlib|torch)\b", re.MULTILINE)
 # The native-* ones would have Bazel download what it has built in; the others
 # would demand a section for every argument of a one-line docstring.
 BUILDIFIER_WARNINGS = (
