@@ -10,7 +10,10 @@ namespace ferry::pytorch {
 
 // Each is defined in the file of its name.
 void BindRuntime(py::module_& module);
+void BindLoader(py::module_& module);
+void BindBuffers(py::module_& module);
 void BindReadback(py::module_& module);
+void BindResidency(py::module_& module);
 void BindSavedTensors(py::module_& module);
 void BindStaging(py::module_& module);
 
@@ -23,7 +26,10 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   BindRuntime(module);
+  BindLoader(module);
+  BindBuffers(module);
   BindReadback(module);
+  BindResidency(module);
   BindSavedTensors(module);
   BindStaging(module);
 }

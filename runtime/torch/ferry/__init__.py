@@ -8,11 +8,18 @@ loss.backward()
 
 from ferry._version import __version__  # isort: skip  # Comes first: it checks PyTorch's version.
 
+from ferry._buffers import Buffers, MemoryBuffer, RingMemBuffer
+from ferry._flat_buffers import Bucket, ParamAndGradBuffer
+from ferry._loader import BatchSize, TokenBatch, TokenLoader, token_fields
 from ferry._readback import Future, Readback, Result
 from ferry._recompute import recompute
+from ferry._residency import Checkpoint
 from ferry._runtime import Runtime
 from ferry._saved_tensors import SavedTensors
+from ferry._slots import Slot
 from ferry._staging import Field, Staging
+from ferry._streaming import WeightStreamer
+from ferry._tokens import TokenShard, TokenSource
 from ferry.errors import (
     DeadlineExceededError,
     Error,
@@ -22,18 +29,32 @@ from ferry.errors import (
 )
 
 __all__ = [
+    "BatchSize",
+    "Bucket",
+    "Buffers",
+    "Checkpoint",
     "DeadlineExceededError",
     "Error",
     "Field",
     "Future",
     "InvalidArgumentError",
+    "MemoryBuffer",
     "NotFoundError",
     "OutOfMemoryError",
+    "ParamAndGradBuffer",
     "Readback",
     "Result",
+    "RingMemBuffer",
     "Runtime",
     "SavedTensors",
+    "Slot",
     "Staging",
+    "TokenBatch",
+    "TokenLoader",
+    "TokenShard",
+    "TokenSource",
+    "WeightStreamer",
     "__version__",
     "recompute",
+    "token_fields",
 ]

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
+import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from ferry import _C, _batches, _saved_tensors
+from ferry import _C, _batches, _residency, _saved_tensors
+from ferry._buffers import Buffers
 from ferry._readback import Future, Readback, Values
+from ferry._residency import Checkpoint, Space
 from ferry._saved_tensors import Placement, SavedTensors
 from ferry._staging import Field, Staging
+from ferry._streaming import WeightStreamer
 from ferry.errors import Error, InvalidArgumentError
 
 Path: TypeAlias = str | os.PathLike[str]
 Config: TypeAlias = Path | bytes | Mapping[str, Any]
 Device: TypeAlias = torch.device | str | int | None
 _Batch = TypeVar("_Batch")
+
+_alive: weakref.WeakSet[_C.Runtime] = weakref.WeakSet()
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    """Writes traces and profiles, since Python does not destroy every object as it exits."""
+    for native in list(_alive):
+        try:
+            native.flush()
+        except Error as error:
+            print(f"ferry: {error}", file=sys.stderr)
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -86,7 +104,10 @@ class Runtime:
         self._device = resolve_device(device)
         index = self._device.index if self._device.type == "cuda" else -1
         self._native = _C.Runtime(*_encode(config), index)
+        _alive.add(self._native)
         self._policy = _C.Policy(self._native, None)
+        self._buffers = Buffers(self._native)
+        self._streamers: weakref.WeakSet[WeightStreamer] = weakref.WeakSet()
 
     def __repr__(self) -> str:
         return f"<ferry.Runtime on {self._device}>"
@@ -102,7 +123,10 @@ class Runtime:
             resident: Tensors that stay on the device whatever Ferry does, and so are neither moved
                 nor counted. Parameters and their views are recognised without it.
         """
-        return SavedTensors(self._policy, resident)
+        held = [resident] if isinstance(resident, torch.Tensor) else list(resident)
+        for streamer in list(self._streamers):
+            held += streamer.device_homes()
+        return SavedTensors(self._policy, held)
 
     def scope(self, tag: str, placement: Placement = "auto") -> AbstractContextManager[None]:
         """A context, or decorator, that tags what this thread saves for `saved_tensors.rules`.
@@ -133,6 +157,66 @@ class Runtime:
     def to_host(self, values: Values) -> Future:
         """Starts to read back a tensor or a dict, as they are now. Does not block."""
         return Future(self._native, values)
+
+    @property
+    def buffers(self) -> Buffers:
+        """Memory buffers and rings by name, workspaces, and flat parameter buffers."""
+        return self._buffers
+
+    def move(self, module: torch.nn.Module, to: Space, *, non_blocking: bool = False) -> None:
+        """Moves a module's parameters, gradients and buffers, wholly or not at all.
+
+        Each storage moves once, so ties and views survive. The tensors stay the same objects.
+
+        Args:
+            module: Its descendants move too.
+            to: "device", or the host's "pinned" or "pageable" memory. Pinned is the fast one.
+            non_blocking: Returns once the copies are queued, as in `Tensor.to`.
+        """
+        _residency.move(self._native, self._device, _residency.tensors_of(module), to, non_blocking)
+
+    def pin(self, module: torch.nn.Module) -> None:
+        """Moves those of a module's weights that are in pageable memory to pinned memory."""
+        _residency.pin(self._native, module)
+
+    def free(self, module: torch.nn.Module) -> None:
+        """Replaces a module's weights by empty tensors, and returns their memory to the system.
+
+        Stalls the device. A weight that is held elsewhere, as by an optimizer, lives on there.
+        """
+        _residency.drop_weights(module)
+        _residency.return_unused_memory(self._native)
+
+    def record_stream(self, module: torch.nn.Module, stream: torch.cuda.Stream) -> None:
+        """Keeps the memory of a module's weights from being reused while `stream` reads it."""
+        _residency.record_stream(self._native, module, stream)
+
+    def stream_weights(
+        self,
+        blocks: Iterable[torch.nn.Module],
+        device_budget: int | str | None = None,
+        *,
+        model: torch.nn.Module | None = None,
+        keep: Iterable[torch.Tensor] = (),
+    ) -> WeightStreamer:
+        """Keeps the blocks' weights in pinned memory, and brings each to the device as it runs.
+
+        Args:
+            blocks: In forward order, such as a transformer's layers.
+            device_budget: Bytes, or a size such as "8GiB"; by default `residency.device_budget`.
+            model: What it has outside the blocks moves to the device, outside the budget.
+            keep: Tensors of the blocks that do likewise, such as adapters that are trained.
+        """
+        streamer = WeightStreamer(self._native, self._device, blocks, device_budget, model, keep)
+        self._streamers.add(streamer)
+        return streamer
+
+    def load_safetensors(self, path: Path) -> Checkpoint:
+        """Reads a file, a sharded checkpoint's index or their folder straight into pinned memory.
+
+        `model.load_state_dict(checkpoint, assign=True)` then adopts the tensors without a copy.
+        """
+        return _residency.load_safetensors(self._native, path)
 
     def stats(self) -> dict[str, Any]:
         """A `ferry.RuntimeStats`, with the proto's field names. Does not block."""
