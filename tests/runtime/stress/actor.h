@@ -54,6 +54,7 @@ struct Stage {
   std::unique_ptr<Runtime> runtime;
   std::vector<std::shared_ptr<Stream>> streams;
   bool large = false;  // Whether some activations exceed 1 MiB.
+  bool keeps = false;  // Whether some must stay on the device.
 };
 
 // Objects to be destroyed, in any order.
@@ -80,7 +81,7 @@ class Actor {
   }
 
   Dice& dice() { return dice_; }
-  bool large() const { return stage_.large; }
+  const Stage& stage() const { return stage_; }
   Runtime& runtime() const { return *stage_.runtime; }
   TransferEngine& engine() const { return runtime().engine(); }
   Reference& reference() const { return stage_.reference; }

@@ -104,7 +104,7 @@ class AutogradActor final : public Actor {
     model_.resize(2 + dice().Below(5));
     for (Layer& layer : model_) {
       layer = {.size = RoundUp(AnySize(48 * kKiB), 16) +
-                       (large() && !dice().OneIn(3) ? kMiB : 0),
+                       (stage().large && !dice().OneIn(3) ? kMiB : 0),
                .dtype = kDTypes[dice().Below(kDTypes.size())],
                .placement = dice().OneIn(5)
                                 ? static_cast<Placement>(dice().Below(4))
@@ -112,6 +112,9 @@ class AutogradActor final : public Actor {
                .saves_view = dice().OneIn(4),
                .has_recipe = dice().OneIn(4),
                .held_by_trainer = dice().OneIn(6)};
+      if (layer.placement == Placement::kKeep && !stage().keeps) {
+        layer.placement = Placement::kAuto;
+      }
     }
   }
 

@@ -1,5 +1,7 @@
 #include "ferry/tests/runtime/stress/program.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +17,8 @@
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/tests/runtime/stress/actor.h"
 #include "ferry/tests/support/backends.h"
+#include "ferry/tests/support/capture.h"
+#include "gtest/gtest.h"
 
 namespace ferry::testing {
 namespace {
@@ -33,19 +37,35 @@ Program::Program(Reference& reference, const ProgramOptions& options)
     : options_(options), dice_(options.seed), stage_{.reference = reference} {}
 
 Program::~Program() {
+  Device& device = stage_.reference.device();
+  std::shared_ptr<Stream> captured;
+  if (dice_.OneIn(5) && !options_.only && !stage_.streams.empty() &&
+      stage_.streams.back()->native_handle() != nullptr &&
+      device.kind() != DeviceKind::kHost && device.health().ok()) {
+    captured = stage_.streams.back();
+  }
   Parts parts(stage_.streams.begin(), stage_.streams.end());
   stage_.streams.clear();
   parts.emplace_back(std::move(stage_.runtime));
   for (const std::unique_ptr<Actor>& actor : actors_) actor->Dismantle(parts);
   actors_.clear();
-  while (!parts.empty()) {
-    std::swap(parts[dice_.Below(parts.size())], parts.back());
-    parts.pop_back();
+  const auto destroy = [&] {
+    while (!parts.empty()) {
+      std::swap(parts[dice_.Below(parts.size())], parts.back());
+      parts.pop_back();
+    }
+  };
+  if (captured != nullptr) {
+    device.Fail(CaptureGraph(*captured, destroy).status());
+    device.RunDeferred();
   }
+  destroy();
+  if (!trace_path_.empty()) unlink(trace_path_.c_str());
 }
 
 RuntimeOptions Program::DrawOptions() {
   stage_.large = dice_.OneIn(12);
+  stage_.keeps = dice_.OneIn(3);
   tight_ = dice_.OneIn(5) && !options_.only;
   const size_t activation = stage_.large ? kMiB : 24 * kKiB;
   RuntimeOptions options;
@@ -58,10 +78,15 @@ RuntimeOptions Program::DrawOptions() {
                                         : dice_.OneIn(4)
                                             ? 0
                                             : dice_.Below(5 * activation);
-  options.saved_tensors.min_size = dice_.OneIn(4) ? kKiB : 0;
+  options.saved_tensors.min_size = stage_.keeps && dice_.OneIn(2) ? kKiB : 0;
   options.saved_tensors.compression =
       dice_.OneIn(2) ? Compression::kLossless : Compression::kOff;
   options.saved_tensors.verify_recompute = dice_.OneIn(10);
+  if (dice_.OneIn(10) && !options_.only) {
+    trace_path_ = absl::StrCat(::testing::TempDir(), "trace.", getpid(), ".",
+                               options_.seed, ".json");
+    options.trace = {.path = trace_path_, .buffer_size = 64 * kKiB};
+  }
   return options;
 }
 
@@ -104,9 +129,13 @@ absl::Status Program::Excuse(const absl::Status& status) const {
 absl::Status Program::RunActors(absl::Span<const std::unique_ptr<Actor>> actors,
                                 size_t steps, Dice dice) {
   // Actors that seldom wait leave the host far ahead of the device.
+  const Actor* autograd =
+      options_.only ? nullptr
+                    : actors_[static_cast<int>(Role::kAutograd)].get();
   std::vector<Actor*> urn;
   for (const std::unique_ptr<Actor>& actor : actors) {
-    urn.insert(urn.end(), dice.OneIn(3) ? 8 : 1, actor.get());
+    const bool busy = dice.OneIn(actor.get() == autograd ? 2 : 4);
+    urn.insert(urn.end(), busy ? 16 : 1, actor.get());
   }
   for (size_t step = 0; step < steps; ++step) {
     if (dice.OneIn(5)) {
@@ -151,6 +180,12 @@ absl::Status Program::Finish() {
     return absl::InternalError("the pinned pool went over its limit");
   }
   const SavedTensors::Stats saved = runtime().saved_tensors().stats();
+  const size_t budget = runtime().options().saved_tensors.device_budget;
+  if (!stage_.keeps && !tight_ && saved.peak_device_bytes > budget) {
+    return absl::InternalError(
+        absl::StrCat("the policy held ", saved.peak_device_bytes,
+                     " bytes with a budget of ", budget));
+  }
   if (complete && saved.live_bytes + saved.retained_bytes + saved.host_bytes +
                           saved.device_coded_bytes + saved.host_coded_bytes >
                       0) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -41,7 +42,7 @@ class Program {
   Program(Reference& reference, const ProgramOptions& options);
 
   // Destroys the runtime, the streams and what the actors hold in a random
-  // order, whatever is in flight.
+  // order, whatever is in flight, and sometimes during a graph capture.
   ~Program();
 
   absl::Status Start();
@@ -61,6 +62,7 @@ class Program {
   Stage stage_;
   std::vector<std::unique_ptr<Actor>> actors_;
   bool tight_ = false;
+  std::string trace_path_;
 };
 
 // Starts, runs, finishes if `finish`, and destroys a program.
