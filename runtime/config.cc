@@ -42,6 +42,10 @@ static_assert(static_cast<int>(Placement::kKeep) == Rule::KEEP &&
               static_cast<int>(Placement::kOffload) == Rule::OFFLOAD &&
               static_cast<int>(Placement::kExclude) == Rule::EXCLUDE);
 
+bool HasControlCharacter(absl::string_view text) {
+  return std::any_of(text.begin(), text.end(), absl::ascii_iscntrl);
+}
+
 // Turns a config into options. Each Read keeps the first error and goes on.
 class Resolver {
  public:
@@ -123,7 +127,7 @@ class Resolver {
   }
 
   std::string Path(absl::string_view path, const std::string& text) {
-    if (std::any_of(text.begin(), text.end(), absl::ascii_iscntrl)) {
+    if (HasControlCharacter(text)) {
       Refuse(path, absl::StrCat(Quote(text),
                                 " has a control character; write / between "
                                 "folders"));
@@ -170,6 +174,10 @@ class Resolver {
   void ClaimName(const std::string& entry, const std::string& name,
                  std::vector<std::string>& names) {
     Require(entry, "name", !name.empty());
+    if (HasControlCharacter(name)) {
+      Refuse(entry + ".name",
+             absl::StrCat(Quote(name), " has a control character; remove it"));
+    }
     if (std::find(names.begin(), names.end(), name) != names.end()) {
       Refuse(entry + ".name",
              absl::StrCat(Quote(name), " is taken; rename one of the two"));

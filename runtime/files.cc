@@ -169,6 +169,10 @@ absl::StatusOr<std::string> PrepareToWrite(const std::string& path) {
              : absl::StrCat(FollowLinks("."), "/", path);
 }
 
+bool IsStrayControl(char c) {
+  return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c);
+}
+
 std::optional<std::string> DecodeText(absl::string_view bytes) {
   const auto starts_with = [&](absl::string_view mark) {
     return absl::StartsWith(bytes, mark);
@@ -191,9 +195,7 @@ std::optional<std::string> DecodeText(absl::string_view bytes) {
   absl::string_view body = absl::StripPrefix(*text, "\xEF\xBB\xBF");
   // Windows' `copy` ends a file with Ctrl-Z.
   if (body.size() > 1) absl::ConsumeSuffix(&body, "\x1A");
-  if (std::any_of(body.begin(), body.end(), [](char c) {
-        return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c);
-      })) {
+  if (std::any_of(body.begin(), body.end(), IsStrayControl)) {
     return std::nullopt;
   }
   return std::string(body);

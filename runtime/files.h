@@ -24,6 +24,9 @@ absl::Status WriteFile(const std::string& path, absl::string_view content);
 // form that survives a change of the working directory.
 absl::StatusOr<std::string> PrepareToWrite(const std::string& path);
 
+// A control character other than white space.
+bool IsStrayControl(char c);
+
 // Text in UTF-8, UTF-16 or UTF-32 as UTF-8, without its byte-order mark.
 // Nothing if `bytes` hold control characters, and so are not text.
 std::optional<std::string> DecodeText(absl::string_view bytes);

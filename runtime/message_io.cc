@@ -1,5 +1,6 @@
 #include "ferry/runtime/message_io.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -296,6 +297,22 @@ absl::Status ReadText(absl::string_view text, const ReadOptions& options,
       .BindSection(*top, "", message);
 }
 
+// Explains why a file that starts as text was not taken for text. A binary
+// message has a control character among its first few bytes.
+absl::Status RefuseStrayControl(absl::string_view content,
+                                absl::string_view source) {
+  const auto stray =
+      std::find_if(content.begin(), content.end(), IsStrayControl);
+  if (stray == content.end() ||
+      (stray - content.begin() < 16 && *stray != '\x1B')) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s:%d: found the control character 0x%02X; remove it, and any terminal "
+      "colour codes",
+      source, 1 + std::count(content.begin(), stray, '\n'), *stray));
+}
+
 void AppendJson(const Message& message, int depth, std::string& out);
 
 // `index` is -1 for a field that is not repeated.
@@ -391,6 +408,7 @@ absl::StatusOr<SourceMap> ReadMessage(absl::string_view content,
   if (is_binary && known.ok()) return map;
   if (text.has_value()) return text_status;
   if (!is_binary) {
+    FERRY_RETURN_IF_ERROR(RefuseStrayControl(content, source));
     return absl::InvalidArgumentError(absl::StrCat(
         source, ": neither text nor a whole binary ",
         message.GetDescriptor()->full_name(),

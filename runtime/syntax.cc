@@ -74,6 +74,9 @@ class Parser {
 
   absl::StatusOr<SyntaxTree> Parse() {
     SyntaxTree tree;
+    if (Peek() == '`') {
+      return Error(line_, "found a Markdown fence; remove the lines with ```");
+    }
     tree.is_json = Take('{');
     FERRY_RETURN_IF_ERROR(ParseFields(tree.root, tree.is_json ? '}' : '\0', 1));
     if (Peek() != '\0') return Unexpected("the end of the file");

@@ -44,7 +44,7 @@ constexpr char kFull[] = R"pb(
   loader {
     slots: 3
     prefetch: 0
-    fields { name: "a\"\\\n" dtype: "bf16" max_elements: 7 }
+    fields { name: "a\"\\" dtype: "bf16" max_elements: 7 }
     fields { name: "b" max_elements: 9 }
   }
   readback { lag: 5 timeout: "1.5s" }
@@ -261,6 +261,11 @@ TEST(ConfigTest, MistakesGetTheirLineFieldAndRemedy) {
        ":1: a comma is missing after \"limit\""},
       {"{\n\"savedTensor\": {}}",
        ":2: unknown field \"savedTensor\"; did you mean \"saved_tensors\"?"},
+      {"```json\n{}\n```", ":1: found a Markdown fence"},
+      {"loader { slots: 2 }\n\x1B[32mreadback { lag: 1 }",
+       ":2: found the control character 0x1B"},
+      {R"(loader { fields { name: "a\0" max_elements: 1 } })",
+       "name: \"a\\x00\" has a control character"},
       {"{} {}", "expected the end of the file"},
       {"[]", "text proto and JSON"},
       {"loader.slots: 2", "inside its section's braces: loader { ... }"},
@@ -436,7 +441,7 @@ TEST(ManualTest, NamesOnlyStatisticsThatExist) {
   int checked = 0;
   for (const std::string& code : pieces) {
     const size_t dot = code.find('.');
-    if (dot == std::string::npos || code == "trace.json" ||
+    if (dot == std::string::npos || code.ends_with(".json") ||
         !RuntimeStats::descriptor()->FindFieldByName(code.substr(0, dot))) {
       continue;
     }

@@ -127,7 +127,7 @@ std::string LineChart(absl::string_view title, const Axis& x, Axis y,
     absl::StrAppendFormat(&svg,
                           "<path fill='none' stroke='%s' stroke-width='1.75' "
                           "stroke-linejoin='round'%s d='M%.0f %.0fh22",
-                          kColors[i % kColors.size()],
+                          kColors[series[i].color % kColors.size()],
                           series[i].dashed ? " stroke-dasharray='5 3'" : "",
                           kRight + 14, legend);
     char pen = 'M';

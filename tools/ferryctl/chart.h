@@ -27,6 +27,7 @@ struct Point {
 struct Series {
   std::string name;
   std::vector<Point> points;
+  size_t color = 0;  // Equal numbers give equal colours.
   bool dashed = false;
 };
 

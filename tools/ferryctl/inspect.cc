@@ -124,7 +124,7 @@ absl::Status Inspect(const Arguments& arguments, std::string& out) {
 Command InspectCommand() {
   return {
       .name = "inspect",
-      .summary = "Check token files and print their format and size",
+      .summary = "Checks token files, and prints their format and size.",
       .operands = "FILE...",
       .details =
           "FILE is a path, a glob, or a Megatron pair's prefix or either of "

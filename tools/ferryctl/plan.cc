@@ -186,7 +186,8 @@ absl::StatusOr<std::string> Svg(const Recording& recording) {
     const Unit unit = ByteUnit(curve.needed_bytes());
     x = {.title = absl::StrCat("saved_tensors.device_budget (", unit.name, ")"),
          .max = curve.needed_bytes() / unit.size};
-    series.push_back({.name = absl::StrCat("compression ", Name(each))});
+    series.push_back({.name = absl::StrCat("compression ", Name(each)),
+                      .color = series.size()});
     for (const BudgetPoint& point : points) {
       if (!point.fits()) continue;
       series.back().points.push_back(

@@ -124,12 +124,15 @@ std::string MemoryChart(const Trace& trace, const Window& window) {
   const Axis x = TimeAxis(window);
   std::vector<Series> series;
   double highest = 0;
+  size_t color = 0;
   for (const auto& [name, samples] : trace.levels) {
+    Series line{.name = name,
+                .color = color++,
+                .dashed = absl::StartsWith(name, "pinned")};
     const std::vector<double> peaks = Peaks(samples, window);
     const double peak = *std::max_element(peaks.begin(), peaks.end());
     if (peak == 0) continue;
     highest = std::max(highest, peak);
-    Series line{.name = name, .dashed = absl::StartsWith(name, "pinned")};
     for (size_t i = 0; i < kColumns; ++i) {
       // The middle of a level stretch adds nothing to the line.
       if (i > 0 && i + 1 < kColumns && peaks[i - 1] == peaks[i] &&
