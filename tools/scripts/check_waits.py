@@ -136,7 +136,8 @@ def survey(program: Path) -> Reach:
     """Runs a program with every wait in place, to learn which cases reach which."""
     passed, output = run_test(program, "-*/host")
     if not passed:
-        raise CheckError(f"{program} fails with no wait left out:\n{output[-2000:]}")
+        ending = output.partition("[  FAILED  ]")[0][-2000:]
+        raise CheckError(f"{program} fails with no wait left out:\n{ending}")
     reach: Reach = {}
     name = None
     for line in output.splitlines():

@@ -356,7 +356,7 @@ class CudaDevice final : public Device {
 absl::StatusOr<int> CudaDeviceCount() {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
-  const absl::Status status = CudaStatus(error, "looking for a GPU");
+  absl::Status status = CudaStatus(error, "looking for a GPU");
   if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
     int driver = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess) cudaGetLastError();

@@ -17,6 +17,10 @@ absl::StatusOr<int> CudaDeviceCount();
 // while CUDA starts. kNotFound if there is no such GPU.
 //
 // BorrowStream takes any cudaStream_t of this GPU but cudaStreamPerThread.
+// SynchronizeAll is refused while a stream that this Device made or borrowed is
+// captured; it cannot see a capture on any other stream, and would break it.
+// Streams take addresses on trust: it is the transfer engine that refuses
+// pageable memory.
 absl::StatusOr<std::shared_ptr<Device>> CreateCudaDevice(int ordinal);
 
 }  // namespace ferry
