@@ -140,8 +140,7 @@ absl::Status DeviceMover::Offload(Entry& entry) {
   Stream& writer = *payload.writer;
   if (size <= kInStreamSize && regions.size() == 1) {
     FERRY_RETURN_IF_ERROR(writer.WaitFor(host->after));
-    FERRY_ASSIGN_OR_RETURN(payload.offloaded,
-                           engine_.Plain(regions[0], writer));
+    FERRY_RETURN_IF_ERROR(engine_.Plain(regions[0], writer));
   } else {
     FERRY_ASSIGN_OR_RETURN(const Fence written, writer.Record());
     host->after.Add(written);
@@ -184,8 +183,8 @@ absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
   }
   Fence fetched;
   if (entry.host_size <= kInStreamSize && regions.size() == 1) {
-    FERRY_RETURN_IF_ERROR(stream_->WaitFor(payload.offloaded));
-    FERRY_ASSIGN_OR_RETURN(fetched, engine_.Plain(regions[0], *stream_));
+    FERRY_RETURN_IF_ERROR(stream_->WaitFor(*payload.writer));
+    FERRY_RETURN_IF_ERROR(engine_.Plain(regions[0], *stream_));
   } else {
     // The copy starts when compute gets here, which is when the room exists.
     FERRY_ASSIGN_OR_RETURN(const Fence allocated, stream_->Record());

@@ -50,7 +50,7 @@ struct Payload : Entry {
   std::shared_ptr<Stream> writer;
 
   absl::InlinedVector<Storage, 1> host_pieces;
-  Fence offloaded;
+  Fence offloaded;  // Empty if the copy was in `writer`'s order.
   Storage spill;  // See Note [Primary and spill].
 };
 

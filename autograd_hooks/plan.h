@@ -41,7 +41,7 @@ struct Plan {
   std::vector<Item> items;
   std::vector<bool> active_recipes;
   std::vector<ComingSaves> coming_saves;  // One for each use.
-  // Room that fetches leave for decoding and recomputing.
+  // Room that fetches leave for decoding, recomputing and the allocator.
   size_t headroom = 0;
   // The share of the possible savings from coding and recipes that is taken.
   double effort = 0;

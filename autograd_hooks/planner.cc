@@ -235,6 +235,23 @@ class Planner {
   bool best_offloads_ = false;
 };
 
+// Holds fetches back further, if even a slower link would still be in time. A
+// budget that is refilled the moment it has room, with blocks of other sizes
+// than were freed, makes a caching allocator reserve more.
+std::shared_ptr<const Plan> WithSlack(std::shared_ptr<const Plan> plan,
+                                      StepProfile profile,
+                                      const SavedTensorOptions& options) {
+  if (std::ranges::none_of(plan->items, &Plan::Item::offload)) return plan;
+  profile.rates.upload *= 0.8;
+  const double nanos = Replay(profile, plan, options).nanos;
+  for (const size_t share : {4, 8}) {
+    const auto wider = std::make_shared<Plan>(*plan);
+    wider->headroom = std::max(plan->headroom, options.device_budget / share);
+    if (Replay(profile, wider, options).nanos <= nanos) return wider;
+  }
+  return plan;
+}
+
 }  // namespace
 
 std::shared_ptr<const Plan> MakePlan(const StepProfile& profile,
@@ -242,7 +259,9 @@ std::shared_ptr<const Plan> MakePlan(const StepProfile& profile,
                                      const PlannerHints& hints) {
   Planner planner(profile, options,
                   hints.all_recipes || options.device_budget == kUnlimited);
-  return hints.effort ? planner.WithEffort(*hints.effort) : planner.Search();
+  return WithSlack(
+      hints.effort ? planner.WithEffort(*hints.effort) : planner.Search(),
+      profile, options);
 }
 
 }  // namespace ferry::internal

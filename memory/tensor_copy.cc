@@ -86,7 +86,7 @@ absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
         FERRY_ASSIGN_OR_RETURN(
             const Tensor dense,
             allocator().AllocateTensor(src.dtype(), src.shape(), stream));
-        FERRY_ASSIGN_OR_RETURN(Fence first, Copy(dense, src, stream));
+        FERRY_RETURN_IF_ERROR(Copy(dense, src, stream).status());
         FERRY_ASSIGN_OR_RETURN(Fence second, Copy(dst, dense, stream));
         return second.empty() ? stream.Record() : std::move(second);
       }
@@ -104,7 +104,10 @@ absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
     return Fence();
   }
   if (region.size <= express_limit()) return Express({region}, stream);
-  if (dst.space() == src.space()) return Plain(region, stream);
+  if (dst.space() == src.space()) {
+    return InStream({region}, stream, "plain copy",
+                    [&](const auto& copies) { return stream.Copy(copies[0]); });
+  }
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a transfer"));
   FERRY_ASSIGN_OR_RETURN(const Fence ready, stream.Record());
   FERRY_ASSIGN_OR_RETURN(Fence done, Bulk({region}, ready));

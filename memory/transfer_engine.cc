@@ -113,6 +113,22 @@ struct TransferEngine::State {
     return region.dst->space() == MemorySpace::kDevice ? &upload : &download;
   }
 
+  // Counts copies on the caller's stream, and returns what crosses the link.
+  size_t CountInStream(absl::Span<const CopyRegion> regions) {
+    size_t size = 0;
+    Direction* counted = nullptr;
+    for (const CopyRegion& region : regions) {
+      Direction* direction = region.size > 0 ? DirectionOf(region) : nullptr;
+      if (direction == nullptr) continue;
+      direction->express_bytes.Add(region.size);
+      if (std::exchange(counted, direction) != direction) {
+        direction->transfers.Add();
+      }
+      size += region.size;
+    }
+    return size;
+  }
+
   std::shared_ptr<Device> device;
   std::shared_ptr<DeviceAllocator> allocator;
   std::shared_ptr<PinnedPool> pinned_pool;
@@ -207,11 +223,24 @@ absl::StatusOr<Fence> TransferEngine::Express(
   });
 }
 
-absl::StatusOr<Fence> TransferEngine::Plain(const CopyRegion& region,
-                                            Stream& stream) {
-  return InStream({region}, stream, "plain copy", [&](const auto& copies) {
+absl::Status TransferEngine::Plain(const CopyRegion& region, Stream& stream) {
+  const auto launch = [&](absl::Span<const RawCopy> copies) {
     return stream.Copy(copies.front());
-  });
+  };
+  if (trace() != nullptr) {
+    return InStream({region}, stream, "plain copy", launch).status();
+  }
+  FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a transfer"));
+  RawCopies copies;
+  FERRY_RETURN_IF_ERROR(Resolve(device(), {region}, copies));
+  if (copies.empty()) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(launch(copies));
+  region.dst->MarkModified();
+  for (const Storage* touched : {region.dst, region.src}) {
+    touched->RecordStream(stream);
+  }
+  state_->CountInStream({region});
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Fence> TransferEngine::InStream(
@@ -234,18 +263,7 @@ absl::StatusOr<Fence> TransferEngine::InStream(
     return launched.ok() ? fence.status() : launched;
   }
   Protect(regions, *fence, &stream);
-
-  size_t size = 0;
-  Direction* counted = nullptr;
-  for (const CopyRegion& region : regions) {
-    Direction* direction = region.size ? state_->DirectionOf(region) : nullptr;
-    if (direction == nullptr) continue;
-    direction->express_bytes.Add(region.size);
-    if (std::exchange(counted, direction) != direction) {
-      direction->transfers.Add();
-    }
-    size += region.size;
-  }
+  const size_t size = state_->CountInStream(regions);
   if (!begin.empty()) timeline().Add(track, {}, size, std::move(begin), *fence);
   return fence;
 }

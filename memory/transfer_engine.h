@@ -94,8 +94,9 @@ class TransferEngine : public std::enable_shared_from_this<TransferEngine> {
                                 Stream& stream);
 
   // Copies one region with a copy engine on `stream` itself. It takes the least
-  // host time, but may wait for one piece of a bulk transfer.
-  absl::StatusOr<Fence> Plain(const CopyRegion& region, Stream& stream);
+  // host time, but may wait for one piece of a bulk transfer. It records the
+  // stream on the storages, and no fence.
+  absl::Status Plain(const CopyRegion& region, Stream& stream);
 
   // Copies between two tensors of one dtype and shape, in device or pinned
   // memory and with any strides, in `stream`'s order: after the work queued

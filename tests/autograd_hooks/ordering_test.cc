@@ -84,18 +84,21 @@ TEST_F(OrderingTest, PinnedBlocksAreReusedOnlyAfterASlowRestore) {
 
 TEST_F(OrderingTest, ASpillIsReusedOnlyAfterASlowDecode) {
   const auto slow = NewStream();
-  ToyTrainer toy(stream(), Budget(kMiB, Compression::kLossless));
-  Tape tape = toy.Forward(2, 64 * kKiB);
+  // There is pinned memory for just one spill.
+  ToyTrainer toy(stream(), Budget(kMiB, Compression::kLossless), 24 * kKiB);
+  const ToyTrainer::Saved keeps_the_step_open = toy.Save(15 * kKiB);
+  Tape tape = toy.Forward(1, 64 * kKiB);
   FERRY_ASSERT_OK(stream().Synchronize());
   EXPECT_EQ(toy.stats().spilled_bytes, 0);
   sim()->Stall(*slow);
   // The result is held, so that no free orders the two streams.
-  const Tensor held = ValueOrDie(SavedTensors::Unpack(tape[1].handle, *slow));
+  const Tensor held = ValueOrDie(SavedTensors::Unpack(tape[0].handle, *slow));
   const auto third = NewStream();
   const Tensor next = ValueOrDie(toy.engine().allocator().AllocateTensor(
       DType::kBFloat16, {32 * kKiB}, *third));
   FERRY_ASSERT_OK(third->Fill(next.data(), 0, next.nbytes()));
   FERRY_ASSERT_OK(toy.policy().Pack(next, *third));
+  EXPECT_EQ(toy.stats().codec_input_bytes, 128 * kKiB);
 }
 
 TEST_F(OrderingTest, AStorageOfAnotherStreamIsNotFreedWhileItIsCoded) {

@@ -80,7 +80,7 @@ TEST_P(ShrinkingTest, NothingIsCodedUnlessAskedForAndNeeded) {
 }
 
 TEST_P(ShrinkingTest, DataThatTurnsToNoiseStaysExactAndIsThenLeftRaw) {
-  ToyTrainer toy(stream(), Budget(3 * kMiB, Compression::kLossless));
+  ToyTrainer toy(stream(), Budget(kMiB / 2, Compression::kLossless));
   const auto steps = [&](int count) {
     for (int step = 0; step < count; ++step) {
       toy.Step(8, kMiB);
@@ -95,7 +95,7 @@ TEST_P(ShrinkingTest, DataThatTurnsToNoiseStaysExactAndIsThenLeftRaw) {
   EXPECT_GT(learned.spilled_bytes, kMiB / 2);
   steps(3);
   EXPECT_EQ(toy.stats().codec_input_bytes, learned.codec_input_bytes);
-  EXPECT_LE(toy.peak_memory(), 6 * kMiB);
+  EXPECT_LE(toy.peak_memory(), 7 * kMiB / 2);
 }
 
 TEST_P(ShrinkingTest, ARecipeKeepsItsInputAndRunsOnceForAllItsOutputs) {

@@ -32,7 +32,7 @@ A variant is NAME[=VALUE][+OPTION...], such as `ferry=0.5+lossless+marks`.
   +lossless          Ferry may compress
   +marks             the norms and activation functions are marked with ferry.recompute
   +checkpoint        every layer is checkpointed, so only the layers' inputs are saved
-  +offload           Ferry sends all that is saved to the host, whatever the budget
+  +offload           with +checkpoint: Ferry sends those inputs to the host, whatever the budget
   +varying           the sequence length changes at every step
 """
 _FERRY_OPTIONS = {"lossless", "marks", "offload"}
@@ -69,6 +69,8 @@ def parse(text: str) -> list[Spec]:
     for option in options:
         if option not in _OPTIONS or (option in _FERRY_OPTIONS and name != "ferry"):
             raise ValueError(f'"{name}" has no option "{option}"')
+    if "offload" in options and "checkpoint" not in options:
+        raise ValueError("+offload moves the inputs of checkpointed layers; add +checkpoint")
     for value in values.split(","):
         if name == "recompute" and not (value.isdigit() or value == "all"):
             raise ValueError(f'recompute takes a number of layers or "all", not "{value}"')
@@ -112,16 +114,7 @@ class Variant:
         if "lossless" in self.spec.options:
             section["compression"] = "LOSSLESS"
         runtime = self.runtime = ferry.Runtime(config, self._workload.device)
-        resident = self._workload.parameters
-
-        @contextlib.contextmanager
-        def offloading() -> Iterator[None]:
-            with runtime.scope("all", "offload"), runtime.saved_tensors(resident):
-                yield
-
-        if "offload" in self.spec.options:
-            return offloading
-        return lambda: runtime.saved_tensors(resident)
+        return lambda: runtime.saved_tensors(self._workload.parameters)
 
     def _make_peer(self) -> Callable[[], AbstractContextManager[Any]]:
         module, _, name = self.spec.name.partition(":")
@@ -130,6 +123,12 @@ class Variant:
         count = len(inspect.signature(peer).parameters)
         return functools.partial(peer, *arguments[:count])
 
+    def _checkpoint(self, layer: Callable[..., Any], *inputs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self.runtime and "offload" in self.spec.options:
+                stack.enter_context(self.runtime.scope("layer", "offload"))
+            return torch.utils.checkpoint.checkpoint(layer, *inputs, use_reentrant=False)
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Changes the model as this variant needs, and then back."""
@@ -137,11 +136,10 @@ class Variant:
         count = len(workload.layers) if "checkpoint" in spec.options or spec.value == "all" else 0
         if spec.name == "recompute" and spec.value != "all":
             count = max(count, int(spec.value))
-        checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
         marked = workload.cheap_modules() if "marks" in spec.options else []
         for layer in workload.layers[:count]:
             layer.gradient_checkpointing = True
-            layer._gradient_checkpointing_func = checkpoint
+            layer._gradient_checkpointing_func = self._checkpoint
         for module in marked:
             ferry.recompute(module)
         try:
