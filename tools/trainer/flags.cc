@@ -88,7 +88,7 @@ absl::Status ReadCount(const absl::Flag<std::optional<int64_t>>& flag,
     return absl::InvalidArgumentError(absl::StrCat(
         "--", flag.Name(), " is ", *given, "; it must be from 1 to ", limit));
   }
-  value = *given;
+  value = int64_t{*given};
   return absl::OkStatus();
 }
 

@@ -35,29 +35,38 @@ absl::Status ReturnToUsersFolder() {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot enter ", folder));
 }
 
+// A GPU refuses memory that it does not have. The host promises it, and kills
+// whoever uses it.
+absl::Status CheckFitsOnHost(const Device& device, const ModelOptions& model) {
+  if (device.kind() != DeviceKind::kHost) return absl::OkStatus();
+  // At the least: a weight, its gradient and the optimizer's three values; and
+  // for each token its logits and what cannot be recomputed.
+  const size_t per_token =
+      model.vocabulary +
+      model.layers * (10 * model.width + model.heads * model.length);
+  const size_t per_step =
+      CheckedMul(per_token, model.batch * model.length).value_or(kMaxBytes);
+  const size_t needed =
+      sizeof(float) * (5 * CountWeights(ParameterSpecs(model)) + per_step);
+  FERRY_ASSIGN_OR_RETURN(const DeviceMemoryInfo memory, device.QueryMemory());
+  if (needed <= memory.total_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the model needs at least ", FormatBytes(needed), ", but the host has ",
+      FormatBytes(memory.total_bytes),
+      "; lower --layers, --width, --batch_size or --sequence_length"));
+}
+
 absl::StatusOr<std::unique_ptr<Runtime>> StartRuntime(const Flags& flags) {
   FERRY_ASSIGN_OR_RETURN(
-      const RuntimeOptions options,
+      const RuntimeOptions config,
       flags.config.empty() ? ParseConfig("") : LoadConfig(flags.config));
   std::string why_host;
   FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                          OpenDevice(flags.device, &why_host));
   absl::PrintF("Device: %s%s\n", device->name(),
                why_host.empty() ? "" : absl::StrCat(" (", why_host, ")"));
-  return Runtime::Create(options, {.device = device});
-}
-
-// The host promises memory that it does not have, and kills whoever uses it.
-absl::Status CheckFits(const Device& device, size_t weights) {
-  // A weight, its gradient and the optimizer's three values.
-  const size_t needed =
-      weights * (device.kind() == DeviceKind::kCuda ? 18 : 20);
-  FERRY_ASSIGN_OR_RETURN(const DeviceMemoryInfo memory, device.QueryMemory());
-  if (needed <= memory.total_bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "the weights and their state take ", FormatBytes(needed), ", but ",
-      device.name(), " has ", FormatBytes(memory.total_bytes),
-      "; lower --layers, --width or --vocab_size"));
+  FERRY_RETURN_IF_ERROR(CheckFitsOnHost(*device, flags.train.model));
+  return CreateRuntime(config, flags.train.model, device);
 }
 
 absl::Status Run(int argc, char** argv) {
@@ -66,16 +75,15 @@ absl::Status Run(int argc, char** argv) {
   CatchInterrupts();
   FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<const TokenSource> data,
                          OpenData(flags.data));
+  ModelOptions& model = flags.train.model;
+  model.vocabulary = data->vocab_size();
   if (!flags.report.empty()) {
     FERRY_RETURN_IF_ERROR(Report::CheckWritable(flags.report));
   }
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Runtime> runtime,
                          StartRuntime(flags));
 
-  ModelOptions& model = flags.train.model;
-  model.vocabulary = data->vocab_size();
   const size_t weights = CountWeights(ParameterSpecs(model));
-  FERRY_RETURN_IF_ERROR(CheckFits(runtime->device(), weights));
   absl::PrintF(
       "Data:   %s, %d tokens\n"
       "Model:  %d layers of width %d, vocabulary %d, %.2fM parameters; "

@@ -32,17 +32,20 @@ absl::StatusOr<std::unique_ptr<TokenLoader>> StartLoader(
     loading.plan.shuffle_seed = options.seed;
     loading.plan.shuffle_block = options.model.length;
   }
-  if (!runtime.options().staging.fields.empty()) {
-    FERRY_ASSIGN_OR_RETURN(PinnedStaging* const staging, runtime.staging());
-    return TokenLoader::Create(*staging, std::move(data), std::move(loading));
-  }
-  FERRY_ASSIGN_OR_RETURN(
-      const std::shared_ptr<PinnedStaging> staging,
-      runtime.NewStagingFor(TokenFields(loading.batch_size.tokens)));
+  FERRY_ASSIGN_OR_RETURN(PinnedStaging* const staging, runtime.staging());
   return TokenLoader::Create(*staging, std::move(data), std::move(loading));
 }
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<Runtime>> CreateRuntime(
+    RuntimeOptions config, const ModelOptions& model,
+    std::shared_ptr<Device> device) {
+  if (config.staging.fields.empty()) {
+    config.staging.fields = TokenFields(model.batch * model.length);
+  }
+  return Runtime::Create(config, {.device = std::move(device)});
+}
 
 absl::Status Train(Runtime& runtime, std::shared_ptr<const TokenSource> data,
                    const TrainOptions& options,

@@ -31,6 +31,11 @@ struct StepMetrics {
   double gradient_norm = 0;
 };
 
+// Unless `config` has fields of its own, the staging gets those of a batch.
+absl::StatusOr<std::unique_ptr<Runtime>> CreateRuntime(
+    RuntimeOptions config, const ModelOptions& model,
+    std::shared_ptr<Device> device);
+
 // Trains a new model on `data`. `on_step` gets each step's metrics in order,
 // `readback.lag` steps late. Once it returns false no further step starts; the
 // metrics of those already queued still arrive. Blocks until all have.

@@ -69,6 +69,9 @@ class CommandLineTest(unittest.TestCase):
         self.assertEqual(len(plain["losses"]), 3)
         for loss in plain["losses"]:
             self.assertEqual(struct.unpack("f", struct.pack("f", loss))[0], loss)
+        self.assertGreaterEqual(plain["stats"]["loader"]["batches"], 3)
+        self.assertEqual(plain["stats"]["readback"]["delivered"], 3)
+        self.assertGreater(plain["stats"]["buffers"]["device_bytes"], 0)
         self.assertEqual(offloaded["losses"], plain["losses"])
         self.assertEqual(plain["stats"]["saved_tensors"]["offloaded_bytes"], 0)
         self.assertGreater(offloaded["stats"]["saved_tensors"]["offloaded_bytes"], 0)
@@ -126,6 +129,7 @@ class CommandLineTest(unittest.TestCase):
             "--steps=0": "--steps",
             "--width=30": "multiple of --heads",
             "--layers=1024 --width=65536": "lower --layers",
+            "--batch_size=256 --sequence_length=65536": "--batch_size",
             "--model=huge": "gpt2-small",
             "--learning_rate=nan": "--learning_rate",
             "--device=tpu": "tpu",

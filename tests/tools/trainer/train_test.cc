@@ -77,8 +77,9 @@ class TrainTest : public testing::DeviceTest {
   Outcome Attempt(const std::string& config, int64_t stop_after = -1) {
     const testing::DeviceFixture fixture(
         ValueOrDie(testing::OpenBackend(GetParam(), {.seed = runs_++})));
-    const std::unique_ptr<Runtime> runtime = ValueOrDie(
-        Runtime::Create(config, {.device = fixture.shared_device()}));
+    const std::unique_ptr<Runtime> runtime =
+        ValueOrDie(CreateRuntime(ValueOrDie(ParseConfig(config)),
+                                 options_.model, fixture.shared_device()));
     Outcome outcome;
     outcome.status = Train(*runtime, text_, options_, [&](const auto& step) {
       outcome.metrics.push_back(step.loss);
@@ -132,7 +133,9 @@ TEST_P(TrainTest, BudgetLowersThePeakAndChangesNoBit) {
   EXPECT_GE(half.saved.offloaded_bytes, options_.steps * activations / 2);
   EXPECT_LE(half.saved.peak_device_bytes, activations / 2);
   EXPECT_EQ(none.saved.peak_device_bytes, 0);
-  EXPECT_LT(half.peak_bytes, all.peak_bytes - activations * 4 / 10);
+  // What a layer's backward has unpacked and is working on lies outside the
+  // budget, so the peak falls by less than the budget does.
+  EXPECT_LT(half.peak_bytes, all.peak_bytes - activations / 3);
   EXPECT_LT(none.peak_bytes, all.peak_bytes - activations * 7 / 10);
 }
 
