@@ -138,7 +138,9 @@ class BuildExtension(build_ext):  # type: ignore[misc]
         folders = [extension.parent / "lib", TORCH / "lib", Path(sys.base_prefix, "lib")]
         libraries = ["ferry", "c10", "torch_cpu", "torch_python", "dl"]
         run(
-            *(*cxx, "-shared", "-s", *objects, "-o", extension, "-Wl,-rpath,$ORIGIN/lib"),
+            *cxx,
+            *objects,
+            *("-shared", "-s", "-o", str(extension), "-Wl,-rpath,$ORIGIN/lib"),
             *(f"-L{folder}" for folder in folders),
             *(f"-l{library}" for library in libraries),
         )

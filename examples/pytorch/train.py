@@ -1,15 +1,16 @@
 """Trains a small model with its batches, saved tensors and losses going through Ferry.
 
-    python examples/pytorch/train.py
-    torchrun --standalone --nproc-per-node=2 examples/pytorch/train.py
+python examples/pytorch/train.py
+torchrun --standalone --nproc-per-node=2 examples/pytorch/train.py
 """
 
 import os
 
-import ferry
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+import ferry
 
 CONFIG = 'saved_tensors { device_budget: "2MiB" compression: LOSSLESS }'
 

@@ -112,6 +112,17 @@ FerryError* FerryRuntimeWriteProfile(FerryRuntime* runtime, const char* path) {
   return ToError(runtime->runtime->WriteProfile(path));
 }
 
+FerryError* FerryRuntimeFlush(FerryRuntime* runtime) {
+  const ferry::Runtime& self = *runtime->runtime;
+  absl::Status status;
+  // A forked child's copy of the run would overwrite the parent's files.
+  if (self.device().InForkedChild()) return nullptr;
+  const ferry::TraceOptions& trace = self.options().trace;
+  if (!trace.profile_path.empty()) status.Update(self.WriteProfile());
+  if (!trace.path.empty()) status.Update(self.WriteTrace());
+  return ToError(status);
+}
+
 FerryError* FerryRuntimeTrim(FerryRuntime* runtime) {
   ferry::TransferEngine& engine = runtime->runtime->engine();
   const absl::Status status = engine.pinned_pool().Trim();

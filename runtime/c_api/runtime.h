@@ -67,6 +67,10 @@ void FerryRuntimeResetPeaks(FerryRuntime* runtime);
 FerryError* FerryRuntimeWriteTrace(FerryRuntime* runtime, const char* path);
 FerryError* FerryRuntimeWriteProfile(FerryRuntime* runtime, const char* path);
 
+// Writes whichever of the two the config has a path for, as destroying the
+// runtime does. For a process that may end without destroying it.
+FerryError* FerryRuntimeFlush(FerryRuntime* runtime);
+
 // Returns unused pinned and pooled memory to the system. Stalls the device.
 FerryError* FerryRuntimeTrim(FerryRuntime* runtime);
 

@@ -143,10 +143,8 @@ c10::Storage LendStorage(const FerryTensor* tensor, const FerryTensorInfo& info,
                ? 0
                : span + (extent - 1) * info.layout.strides[i] * element_size;
   }
-  c10::DataPtr data(
-      static_cast<char*>(info.base) + info.offset, FerryTensorShare(tensor),
-      ReturnLent,
-      device);
+  c10::DataPtr data(static_cast<char*>(info.base) + info.offset,
+                    FerryTensorShare(tensor), ReturnLent, device);
   return {c10::Storage::use_byte_size_t(), span, std::move(data)};
 }
 

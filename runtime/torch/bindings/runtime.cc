@@ -49,6 +49,12 @@ void BindRuntime(py::module_& module) {
           [](TorchRuntime& runtime) { FerryRuntimeResetPeaks(runtime.get()); },
           without_gil)
       .def(
+          "flush",
+          [](TorchRuntime& runtime) {
+            Check(FerryRuntimeFlush(runtime.get()));
+          },
+          without_gil)
+      .def(
           "trim",
           [](TorchRuntime& runtime) { Check(FerryRuntimeTrim(runtime.get())); },
           without_gil);

@@ -188,7 +188,7 @@ class _Replay:
             return len(saved) - 1
 
         hooks = torch.autograd.graph.saved_tensors_hooks(collect, saved.__getitem__)
-        with self._as_at_first(), torch.enable_grad(), hooks:  # type: ignore[no-untyped-call]
+        with self._as_at_first(), torch.enable_grad(), hooks:
             outputs = self._function(*args, **kwargs)
         return saved + [tensor.detach() for tensor in _tree.tensors(outputs)]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ferry import _C
+from ferry._slots import Slot
 from ferry.errors import InvalidArgumentError
 
 
@@ -37,6 +38,10 @@ class Staging:
     def fields(self) -> tuple[Field, ...]:
         return self._fields
 
+    def acquire(self) -> Slot:
+        """Lends the next slot, to be filled in place. Blocks while its last upload is in flight."""
+        return Slot(_C.Slot(self._native), {field.name: field.dtype for field in self._fields})
+
     def upload(
         self,
         batch: Mapping[str, torch.Tensor],
@@ -60,5 +65,8 @@ class Staging:
         tensors = self._native.upload(
             tuple(map(batch.get, self._names)), None if into is None else dict(into)
         )
+        if into:
+            # So that autograd notices if it has saved one of them.
+            torch.autograd.graph.increment_version(list(into.values()))
         uploaded = zip(self._names, tensors, strict=True)
         return {name: tensor for name, tensor in uploaded if name in batch}

@@ -7,8 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-import ferry
 import torch
+
+import ferry
 
 ROOT = Path(__file__).resolve().parents[3]
 

@@ -4,8 +4,9 @@ import inspect
 
 import pytest
 import torch
-from ferry import compat
 from helpers import assert_same_bits, delay, saved_stats
+
+from ferry import compat
 
 N = 1 << 18
 MIB = 1 << 20
@@ -51,6 +52,8 @@ def test_budgeted_hooks_report_their_own_step_and_learn_across_objects(device):
         assert hooks.resident_hits == 2
         assert 0 < hooks.retained_bytes <= 2 * MIB
         assert hooks.cpu_copies == 4 - hooks.retained_bytes // MIB
+    hooks.retained_bytes = hooks.resident_hits = hooks.cpu_copies = 0
+    assert (hooks.retained_bytes, hooks.resident_hits, hooks.cpu_copies) == (0, 0, 0)
     assert saved_stats(compat.runtime(device))["planned_steps"] > planned
 
 

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import functools
 
-import ferry
 import pytest
 import torch
 import torchvision
 import transformers
 from helpers import assert_same_bits, deterministic, runtime, saved_stats
 from torch.utils.checkpoint import checkpoint
+
+import ferry
 
 
 class Case:

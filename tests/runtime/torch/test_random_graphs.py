@@ -3,10 +3,11 @@
 import contextlib
 import random
 
-import ferry
 import pytest
 import torch
 from helpers import assert_same_bits, deterministic, runtime, saved_stats
+
+import ferry
 
 SIDE = 24
 # Each takes a square matrix to a view of one.

@@ -3,10 +3,11 @@
 import gc
 import weakref
 
-import ferry
 import pytest
 import torch
 from helpers import assert_same_bits, delay
+
+import ferry
 
 
 @pytest.fixture

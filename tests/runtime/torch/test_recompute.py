@@ -4,11 +4,12 @@ import contextlib
 import copy
 import pickle
 
-import ferry
 import pytest
 import torch
 from helpers import assert_same_bits, runtime, saved_stats
 from torch.utils.checkpoint import checkpoint
+
+import ferry
 
 ROWS, WIDTH = 256, 128
 BYTES = ROWS * WIDTH * 4

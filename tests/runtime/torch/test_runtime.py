@@ -6,10 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import ferry
 import pytest
 import torch
 from helpers import ROOT, python_command, run, saved_stats
+
+import ferry
 
 TEXT = 'readback { lag: 3 }  # {"a comment"}'
 DICT = {"readback": {"lag": 3}}

@@ -6,12 +6,13 @@ import sys
 import threading
 import warnings
 
-import ferry
 import pytest
 import torch
 from helpers import assert_same_bits, delay, runtime, saved_stats
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
+
+import ferry
 
 N = 1 << 18  # Floats in a MiB.
 MIB = 1 << 20

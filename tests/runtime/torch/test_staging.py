@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 
-import ferry
 import pytest
 import torch
 from helpers import assert_same_bits, delay
+
+import ferry
 
 FIELDS = [ferry.Field("tokens", torch.int32, 64), ferry.Field("weights", torch.bfloat16, 8)]
 
@@ -59,6 +60,14 @@ def test_fixed_addresses_are_overwritten_after_their_readers(rt):
         delay(rt.device, 5)
         seen.append(fixed.clone())
     assert [tensor.unique().tolist() for tensor in seen] == [[0], [1], [2], [3]]
+
+
+def test_overwriting_a_saved_fixed_address_raises_in_backward(rt):
+    fixed = torch.ones(8, dtype=torch.bfloat16, device=rt.device)
+    loss = (torch.ones_like(fixed, requires_grad=True) * fixed).sum()
+    rt.staging(FIELDS).upload({"weights": fixed.cpu() * 2}, into={"weights": fixed})
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
 
 
 def test_fields_come_from_the_config(device):

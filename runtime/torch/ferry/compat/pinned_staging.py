@@ -50,7 +50,7 @@ class PinnedBatchStaging:
 
     @functools.cached_property
     def slots(self) -> list[PinnedSlot]:
-        """Pinned tensors of the ring's sizes, made on first use. Uploads do not pass through them."""
+        """Pinned tensors of the ring's sizes, made on first use. Uploads do not use them."""
         on_gpu = self._runtime.device.type == "cuda"
         event = torch.cuda.Event if on_gpu else torch.cpu.Event
 

@@ -51,7 +51,9 @@ class _Hooks(SavedTensors):
 class BudgetedSavedTensors(_Hooks):
     """Keeps `resident_tensors` and up to `keep_bytes` more on the device, and offloads the rest."""
 
-    def __init__(self, resident_tensors: Iterable[torch.Tensor] = (), keep_bytes: float = 0) -> None:
+    def __init__(
+        self, resident_tensors: Iterable[torch.Tensor] = (), keep_bytes: float = 0
+    ) -> None:
         if keep_bytes < 0:
             raise ValueError(f"keep_bytes is {keep_bytes}, but a budget must be nonnegative")
         super().__init__(list(resident_tensors), int(min(keep_bytes, _UNLIMITED)))
@@ -67,15 +69,27 @@ class BudgetedSavedTensors(_Hooks):
         """What the latest forward pass left on the device, resident tensors aside."""
         return self._policy.counts()[2] or self._retained_at_exit
 
+    @retained_bytes.setter
+    def retained_bytes(self, value: int) -> None:
+        self._retained_at_exit = value
+
     @property
     def resident_hits(self) -> int:
         """Saves of resident tensors."""
         return self._policy.counts()[0] - self._earlier_hits
 
+    @resident_hits.setter
+    def resident_hits(self, value: int) -> None:
+        self._earlier_hits += self.resident_hits - value
+
     @property
     def cpu_copies(self) -> int:
         """Storages sent to the host."""
         return self._policy.counts()[1] - self._earlier_copies
+
+    @cpu_copies.setter
+    def cpu_copies(self, value: int) -> None:
+        self._earlier_copies += self.cpu_copies - value
 
 
 class AsyncSavedTensors(_Hooks):

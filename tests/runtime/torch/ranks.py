@@ -1,0 +1,66 @@
+"""One rank of test_distributed.py: trains with and without Ferry, and compares the weights."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from helpers import assert_same_bits, deterministic, runtime, saved_stats
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+
+import ferry
+
+
+def train(kind, device, hooks):
+    torch.manual_seed(0)
+    blocks = [
+        nn.Sequential(
+            ferry.recompute(nn.LayerNorm(256)), nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 256)
+        )
+        for _ in range(3)
+    ]
+    blocks[1][1].requires_grad_(False)
+    model = nn.Sequential(*blocks).to(device)
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = distributed.init_device_mesh(device.type, (distributed.get_world_size(),))
+        for part in [*blocks, model]:
+            fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(1 + distributed.get_rank())
+    for _ in range(4):
+        with hooks(model):
+            loss = model(torch.randn(256, 256, device=device)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [p if kind == "ddp" else p.full_tensor() for p in model.parameters()]
+
+
+def main():
+    backend, folder = sys.argv[1:]
+    device = torch.device("cpu")
+    if backend == "nccl":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    distributed.init_process_group(backend)
+    report = {}
+    for kind in ("ddp", "fsdp2"):
+        with deterministic():
+            expected = train(kind, device, lambda _: contextlib.nullcontext())
+            for budget in ("unlimited", 1 << 20, 0):
+                rt = runtime(device, budget)
+                actual = train(kind, device, lambda m, rt=rt: rt.saved_tensors(m.parameters()))
+                assert_same_bits(actual, expected)
+        report[kind] = saved_stats(rt)
+    report["pinned_limit"] = rt.stats()["pinned_pool"]["limit_bytes"]
+    Path(folder, f"{distributed.get_rank()}.json").write_text(json.dumps(report))
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
