@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/tensor.h"
@@ -14,8 +15,9 @@ namespace ferry {
 
 absl::StatusOr<Tensor> Batch::Get(absl::string_view field) const {
   if (schema_ == nullptr) {
-    return absl::NotFoundError(absl::StrCat(
-        "there is no field \"", field, "\": the batch is empty or released"));
+    return absl::NotFoundError(
+        absl::StrCat("there is no field ", internal::Quote(field),
+                     ": the batch is empty or released"));
   }
   FERRY_ASSIGN_OR_RETURN(const size_t index, schema_->IndexOf(field));
   return tensors_[index];

@@ -12,6 +12,7 @@
 #include "absl/types/span.h"
 #include "ferry/loader/batch.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
 #include "ferry/memory/transfer_engine.h"
@@ -29,7 +30,7 @@ size_t Padded(size_t size) { return RoundUp(size, BatchSchema::kAlignment); }
 absl::Status DestinationError(absl::string_view field,
                               absl::string_view problem) {
   return absl::InvalidArgumentError(
-      absl::StrCat("the destination of field \"", field, "\" ", problem));
+      absl::StrCat("the destination of field ", Quote(field), " ", problem));
 }
 
 absl::Status CheckDestination(const FieldSpec& field, const Tensor& source,
@@ -66,8 +67,8 @@ absl::StatusOr<Targets> MatchDestinations(const BatchSchema& schema,
           target.data() < targets[other]->data() + sources[other].nbytes() &&
           targets[other]->data() < target.data() + sources[field].nbytes()) {
         return DestinationError(
-            name, absl::StrCat("overlaps that of field \"",
-                               schema.fields()[other].name, "\""));
+            name, absl::StrCat("overlaps that of field ",
+                               Quote(schema.fields()[other].name)));
       }
     }
     targets[field] = &target;

@@ -24,6 +24,7 @@
 #include "ferry/loader/deliver.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/tensor.h"
@@ -50,6 +51,11 @@ class Countdown {
     return spent < *timeout_ ? *timeout_ - spent : nanoseconds::zero();
   }
 
+  absl::Status Await(const Fence& fence) const {
+    if (limited()) return fence.Synchronize(left());
+    return fence.Synchronize();
+  }
+
  private:
   std::optional<nanoseconds> timeout_;
   int64_t start_ns_;
@@ -58,15 +64,15 @@ class Countdown {
 absl::Status CheckFits(const FieldSpec& field, const Layout& layout) {
   if (layout.dtype() != field.dtype) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "field \"", field.name, "\" is ", DTypeName(layout.dtype()),
-        ", but its slot holds ", DTypeName(field.dtype),
-        "; convert it or change loader.fields.dtype"));
+        "field ", internal::Quote(field.name), " is ",
+        DTypeName(layout.dtype()), ", but its slot holds ",
+        DTypeName(field.dtype), "; convert it or change loader.fields.dtype"));
   }
   if (layout.numel() > field.max_elements) {
     return absl::InvalidArgumentError(
-        absl::StrCat("field \"", field.name, "\" has ", layout.numel(),
-                     " elements, but its slot holds ", field.max_elements,
-                     "; raise loader.fields.max_elements"));
+        absl::StrCat("field ", internal::Quote(field.name), " has ",
+                     layout.numel(), " elements, but its slot holds ",
+                     field.max_elements, "; raise loader.fields.max_elements"));
   }
   return absl::OkStatus();
 }
@@ -107,17 +113,21 @@ struct PinnedStaging::State {
     });
   }
 
-  absl::Status WaitUntilRetired(const Storage& storage,
+  absl::Status WaitUntilRetired(const Storage& storage, const Fence& later,
                                 const Countdown& countdown) {
-    FERRY_ASSIGN_OR_RETURN(const FenceSet uploads, storage.RecordedUses());
-    for (const Fence& upload : uploads) {
-      FERRY_ASSIGN_OR_RETURN(const bool done, upload.IsDone());
+    FERRY_ASSIGN_OR_RETURN(const FenceSet uses, storage.RecordedUses());
+    for (const Fence& upload : uses) {
+      bool done = false;
+      if (later.Covers(upload)) {
+        FERRY_ASSIGN_OR_RETURN(done, later.IsDone());
+      }
+      if (!done) {
+        FERRY_ASSIGN_OR_RETURN(done, upload.IsDone());
+      }
       if (done) continue;
       const TraceRange range(engine->trace(), "wait for a staging slot");
       const int64_t start_ns = MonotonicNanos();
-      const absl::Status status = countdown.limited()
-                                      ? upload.Synchronize(countdown.left())
-                                      : upload.Synchronize();
+      const absl::Status status = countdown.Await(upload);
       slot_wait_ns.Add(MonotonicNanos() - start_ns);
       FERRY_RETURN_IF_ERROR(Annotate(status, "waiting for a staging slot"));
       slot_waits.Add();
@@ -132,6 +142,10 @@ struct PinnedStaging::State {
   std::condition_variable returned;
   std::vector<Entry> entries;
   std::deque<size_t> free;  // Least recently uploaded first.
+  uint64_t uploads = 0;
+  // The last upload of the ring's last full turn. Asking the driver about it
+  // once answers for the whole turn, which is cheaper than asking for each.
+  Fence lap;
   // The threads that wait for a slot without a timeout.
   std::vector<std::thread::id> waiting;
 
@@ -182,8 +196,9 @@ absl::StatusOr<std::unique_ptr<PinnedStaging>> PinnedStaging::Create(
   return std::unique_ptr<PinnedStaging>(new PinnedStaging(std::move(state)));
 }
 
-std::unique_ptr<PinnedStaging> PinnedStaging::Share() const {
-  return std::unique_ptr<PinnedStaging>(new PinnedStaging(state_));
+std::shared_ptr<PinnedStaging> PinnedStaging::Share() {
+  if (auto self = weak_from_this().lock()) return self;
+  return std::shared_ptr<PinnedStaging>(new PinnedStaging(state_));
 }
 
 absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Acquire() {
@@ -211,12 +226,13 @@ absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Lend(
   State::Entry& entry = state.entries[slot.index_];
   entry.borrower = std::this_thread::get_id();
   slot.storage_ = std::move(entry.storage);
+  const Fence lap = state.lap;
   lock.unlock();
 
   // Read before the fences: a holder may queue a copy and then let go.
   const bool held = slot.storage_.use_count() > 1;
   // A slot that will be replaced waits too, which bounds the host's lead.
-  FERRY_RETURN_IF_ERROR(state.WaitUntilRetired(slot.storage_, countdown));
+  FERRY_RETURN_IF_ERROR(state.WaitUntilRetired(slot.storage_, lap, countdown));
   if (held) {
     absl::StatusOr<Storage> replacement =
         state.engine->pinned_pool().Allocate(slot.storage_.size());
@@ -251,7 +267,7 @@ absl::StatusOr<Batch> PinnedStaging::Submit(
     for (const Tensor& field : slot.fields_) size += field.nbytes();
     state.batches.Add();
     state.uploaded_bytes.Add(size);
-    slot.GiveBack(/*sent=*/true);
+    slot.GiveBack(batch->ready());
   }
   return batch;
 }
@@ -266,8 +282,8 @@ absl::StatusOr<Batch> PinnedStaging::Upload(
   for (const HostField& field : fields) {
     FERRY_ASSIGN_OR_RETURN(const size_t index, schema.IndexOf(field.name));
     if (std::exchange(given[index], &field) != nullptr) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("field \"", field.name, "\" is given twice"));
+      return absl::InvalidArgumentError(absl::StrCat(
+          "field ", internal::Quote(field.name), " is given twice"));
     }
   }
 
@@ -281,8 +297,9 @@ absl::StatusOr<Batch> PinnedStaging::Upload(
     const size_t size = slot.fields_[i].nbytes();
     if (size == 0) continue;
     if (field->data == nullptr) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "field \"", field->name, "\" has a shape, but its data is null"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("field ", internal::Quote(field->name),
+                       " has a shape, but its data is null"));
     }
     std::memcpy(slot.fields_[i].data(), field->data, size);
     offset += RoundUp(size, BatchSchema::kAlignment);
@@ -329,14 +346,19 @@ PinnedStaging::Slot& PinnedStaging::Slot::operator=(Slot&& other) noexcept {
 
 PinnedStaging::Slot::~Slot() { GiveBack(); }
 
-void PinnedStaging::Slot::GiveBack(bool sent) {
+void PinnedStaging::Slot::GiveBack(const Fence& upload) {
   const std::shared_ptr<State> state = std::exchange(state_, nullptr);
   if (state == nullptr || state->engine->device().InForkedChild()) return;
   fields_.clear();
   {
     const std::scoped_lock lock(state->mutex);
     state->entries[index_].storage = std::move(storage_);
-    state->free.insert(sent ? state->free.end() : state->free.begin(), index_);
+    if (upload.empty()) {
+      state->free.push_front(index_);
+    } else {
+      state->free.push_back(index_);
+      if (++state->uploads % state->entries.size() == 0) state->lap = upload;
+    }
   }
   state->returned.notify_one();
 }
@@ -347,7 +369,8 @@ absl::Status PinnedStaging::Slot::Place(size_t field, DType dtype,
   const FieldSpec& spec = state_->schema->fields()[field];
   absl::StatusOr<Layout> layout = Layout::Contiguous(dtype, shape);
   if (!layout.ok()) {
-    return Annotate(layout.status(), absl::StrCat("field \"", spec.name, "\""));
+    return Annotate(layout.status(),
+                    absl::StrCat("field ", internal::Quote(spec.name)));
   }
   FERRY_RETURN_IF_ERROR(CheckFits(spec, *layout));
   FERRY_ASSIGN_OR_RETURN(fields_[field],

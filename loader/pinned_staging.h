@@ -40,7 +40,7 @@ struct HostField {
 // A ring of pinned slots through which batches reach the device. Thread-safe.
 // A slot is rewritten only after its last upload has retired, and no reader
 // ever sees its batch change. Slots, batches and loaders may outlive it.
-class PinnedStaging {
+class PinnedStaging : public std::enable_shared_from_this<PinnedStaging> {
  public:
   static constexpr int kMaxSlots = 4096;
 
@@ -107,8 +107,9 @@ class PinnedStaging {
 
   explicit PinnedStaging(std::shared_ptr<State> state);
 
-  // Another handle on the same ring.
-  std::unique_ptr<PinnedStaging> Share() const;
+  // Keeps the ring alive: through this object if it is shared, so that its
+  // runtime goes on counting it, and otherwise through another.
+  std::shared_ptr<PinnedStaging> Share();
   void AddStarvation(uint64_t count, int64_t nanos);
 
   absl::StatusOr<Slot> Lend(std::optional<std::chrono::nanoseconds> timeout);
@@ -147,7 +148,7 @@ class PinnedStaging::Slot {
   friend class PinnedStaging;
 
   Slot(std::shared_ptr<State> state, size_t index);
-  void GiveBack(bool sent = false);
+  void GiveBack(const Fence& upload = {});
   absl::Status Place(size_t field, DType dtype, absl::Span<const int64_t> shape,
                      size_t offset);
 

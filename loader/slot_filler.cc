@@ -15,6 +15,7 @@
 #include "ferry/loader/pinned_staging.h"
 #include "ferry/loader/token_fields.h"
 #include "ferry/loader/token_source.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
 
@@ -32,15 +33,16 @@ absl::Status CheckField(const BatchSchema& schema, absl::string_view name,
   if (field.dtype != DType::kInt32 &&
       !(may_be_wide && field.dtype == DType::kInt64)) {
     return absl::InvalidArgumentError(
-        absl::StrCat("field \"", name, "\" is ", DTypeName(field.dtype),
+        absl::StrCat("field ", Quote(name), " is ", DTypeName(field.dtype),
                      ", but a token loader writes ",
                      may_be_wide ? "int32 or int64" : "int32",
                      "; change loader.fields.dtype"));
   }
   if (elements > field.max_elements) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "field \"", name, "\" has ", elements, " elements, but its slot holds ",
-        field.max_elements, "; raise loader.fields.max_elements"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("field ", Quote(name), " has ", elements,
+                     " elements, but its slot holds ", field.max_elements,
+                     "; raise loader.fields.max_elements"));
   }
   return absl::OkStatus();
 }

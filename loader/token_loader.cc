@@ -71,7 +71,7 @@ struct Uploaded {
 
 class TokenLoader::Impl {
  public:
-  Impl(std::unique_ptr<PinnedStaging> staging,
+  Impl(std::shared_ptr<PinnedStaging> staging,
        const std::shared_ptr<const TokenSource>& source, Options& options)
       : staging_(std::move(staging)),
         engine_(staging_->engine()),
@@ -319,7 +319,7 @@ class TokenLoader::Impl {
     }
   }
 
-  const std::unique_ptr<PinnedStaging> staging_;
+  const std::shared_ptr<PinnedStaging> staging_;
   TransferEngine& engine_;
   internal::SlotFiller filler_;  // The thread's, if there is one.
   const uint64_t epochs_;

@@ -140,15 +140,14 @@ class Advisor {
                            2 * std::max<int64_t>(1, loader.prefetch()), "."));
   }
 
-  // The host's waiting costs nothing while the device has work queued, which
-  // from a lag of 2 it has.
+  // The host's waiting costs nothing while the device has work queued.
   void Readback() {
     const ReadbackStats& readback = stats_.readback();
-    if (readback.lag() >= 2 || !Notable(readback.wait_ns()) ||
-        readback.waits() <= std::max<uint64_t>(1, readback.delivered() / 2)) {
+    if (!Notable(readback.wait_ns()) ||
+        readback.drains() <= std::max<uint64_t>(1, readback.delivered() / 2)) {
       return;
     }
-    Add("readback.lag", 0, "The host waited for ", readback.waits(), " of ",
+    Add("readback.lag", 0, "The host waited for ", readback.drains(), " of ",
         readback.delivered(),
         " results, and the device may then idle until the next step is "
         "queued. Raise readback.lag to 2.");

@@ -46,6 +46,7 @@ void AddHistory(const HandlerStats& more, HandlerStats& total) {
   total.delivered += more.delivered;
   total.staged_bytes += more.staged_bytes;
   total.waits += more.waits;
+  total.drains += more.drains;
   total.wait_ns += more.wait_ns;
 }
 
@@ -115,6 +116,7 @@ void Fill(const ComponentSet<DelayedDeviceHostHandler>& set,
   to.set_delivered(from.delivered);
   to.set_staged_bytes(from.staged_bytes);
   to.set_waits(from.waits);
+  to.set_drains(from.drains);
   to.set_wait_ns(from.wait_ns);
   to.set_pending(from.pending);
 }

@@ -39,16 +39,23 @@ DelayedDeviceHostHandler::Create(TransferEngine& engine,
 absl::Status DelayedDeviceHostHandler::Step(Stream& stream, Compute compute,
                                             Postprocess postprocess,
                                             std::optional<int64_t> tag) {
+  return RunStep(stream, compute, /*already_queued=*/false, postprocess, tag);
+}
+
+absl::Status DelayedDeviceHostHandler::RunStep(Stream& stream, Compute compute,
+                                               bool already_queued,
+                                               Postprocess postprocess,
+                                               std::optional<int64_t> tag) {
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a readback step"));
   absl::Status first_error;
-  absl::Status status = DeliverDue(postprocess, first_error);
+  absl::Status status = DeliverDue(already_queued, postprocess, first_error);
   if (status.ok()) {
     absl::StatusOr<NamedValues> values = compute();
     status =
         values.ok() ? Stage(stream, *std::move(values), tag) : values.status();
   }
   if (status.ok() && options_.lag == 0) {
-    status = DeliverDue(postprocess, first_error);
+    status = DeliverDue(/*step_queued=*/false, postprocess, first_error);
   }
   if (status.ok()) return first_error;
   if (first_error.ok()) return status;
@@ -59,17 +66,22 @@ absl::Status DelayedDeviceHostHandler::Step(Stream& stream, Compute compute,
 absl::Status DelayedDeviceHostHandler::Step(Stream& stream, NamedValues values,
                                             Postprocess postprocess,
                                             std::optional<int64_t> tag) {
-  return Step(
+  return RunStep(
       stream,
       [&]() -> absl::StatusOr<NamedValues> { return std::move(values); },
-      postprocess, tag);
+      /*already_queued=*/true, postprocess, tag);
 }
 
-absl::Status DelayedDeviceHostHandler::DeliverDue(Postprocess postprocess,
+absl::Status DelayedDeviceHostHandler::DeliverDue(bool step_queued,
+                                                  Postprocess postprocess,
                                                   absl::Status& first_error) {
   // After a failure the rest wait for the next step, so that no error is lost.
   while (first_error.ok() && OldestIsDue()) {
+    const bool last_queued =
+        !step_queued && pending_.front().step + 1 == steps_.value();
+    const uint64_t waits = waits_.value();
     FERRY_ASSIGN_OR_RETURN(StepResult result, TakeOldest(options_.timeout));
+    if (last_queued) drains_.Add(waits_.value() - waits);
     first_error = postprocess(result);
   }
   return absl::OkStatus();
@@ -154,7 +166,8 @@ DelayedDeviceHostHandler::Stats DelayedDeviceHostHandler::stats() const {
           .pending = staged - delivered,
           .staged_bytes = staged_bytes_.value(),
           .waits = waits_.value(),
-          .wait_ns = static_cast<int64_t>(wait_ns_.value())};
+          .wait_ns = static_cast<int64_t>(wait_ns_.value()),
+          .drains = drains_.value()};
 }
 
 }  // namespace ferry

@@ -56,6 +56,9 @@ class DelayedDeviceHostHandler {
     // it waited.
     uint64_t waits = 0;
     int64_t wait_ns = 0;
+    // Waits in Step with no later step's work queued, after which the device
+    // idles. A larger lag removes them.
+    uint64_t drains = 0;
   };
 
   static absl::StatusOr<std::unique_ptr<DelayedDeviceHostHandler>> Create(
@@ -109,9 +112,12 @@ class DelayedDeviceHostHandler {
 
   DelayedDeviceHostHandler(TransferEngine& engine, const Options& options);
 
+  absl::Status RunStep(Stream& stream, Compute compute, bool already_queued,
+                       Postprocess postprocess, std::optional<int64_t> tag);
   bool OldestIsDue() const;
   absl::StatusOr<StepResult> TakeOldest(Timeout timeout);
-  absl::Status DeliverDue(Postprocess postprocess, absl::Status& first_error);
+  absl::Status DeliverDue(bool step_queued, Postprocess postprocess,
+                          absl::Status& first_error);
 
   std::shared_ptr<TransferEngine> engine_;
   Options options_;
@@ -123,6 +129,7 @@ class DelayedDeviceHostHandler {
   Counter staged_bytes_;
   Counter waits_;
   Counter wait_ns_;
+  Counter drains_;
 };
 
 }  // namespace ferry

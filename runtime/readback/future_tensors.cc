@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
 #include "ferry/memory/transfer_engine.h"
@@ -60,9 +61,9 @@ absl::StatusOr<Plan> MakePlan(const NamedValues& values, size_t direct_limit) {
     const Tensor& tensor = values[i].tensor;
     const size_t size = tensor.nbytes();
     if (!CheckedAdd(plan.payload, size)) {
-      return absl::InvalidArgumentError(absl::StrCat("with \"", values[i].name,
-                                                     "\" the tensors exceed ",
-                                                     FormatBytes(kMaxBytes)));
+      return absl::InvalidArgumentError(
+          absl::StrCat("with ", internal::Quote(values[i].name),
+                       " the tensors exceed ", FormatBytes(kMaxBytes)));
     }
     plan.payload += size;
     Route route = Route::kCloned;
@@ -124,9 +125,9 @@ absl::StatusOr<Fence> Snapshot(TransferEngine& engine,
     } else {
       FERRY_ASSIGN_OR_RETURN(const Tensor dense,
                              DenseView(tensor, target, offset));
-      FERRY_RETURN_IF_ERROR(
-          Annotate(engine.Copy(dense, tensor, stream).status(),
-                   absl::StrCat("reading back \"", values[entry].name, "\"")));
+      FERRY_RETURN_IF_ERROR(Annotate(
+          engine.Copy(dense, tensor, stream).status(),
+          absl::StrCat("reading back ", internal::Quote(values[entry].name))));
       strided = true;
     }
   }
@@ -186,8 +187,11 @@ absl::StatusOr<bool> FutureTensors::IsReady() const {
 
 absl::StatusOr<NamedValues> FutureTensors::Wait(Timeout timeout) {
   FERRY_RETURN_IF_ERROR(CheckUnread());
-  FERRY_RETURN_IF_ERROR(timeout ? arrived_.Synchronize(*timeout)
-                                : arrived_.Synchronize());
+  if (timeout) {
+    FERRY_RETURN_IF_ERROR(arrived_.Synchronize(*timeout));
+  } else {
+    FERRY_RETURN_IF_ERROR(arrived_.Synchronize());
+  }
   if (pinned_) {
     FERRY_RETURN_IF_ERROR(device_->NoteHostAccess(
         "reading a readback", Access::Read(pinned_.data(), pinned_.size())));

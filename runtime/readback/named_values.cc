@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
 
@@ -61,16 +62,17 @@ absl::StatusOr<Tensor> NamedValues::Get(absl::string_view name) const {
   const Entry* entry = Find(name);
   if (entry == nullptr) {
     return absl::NotFoundError(absl::StrCat(
-        "nothing is named \"", name, "\"; the names are [",
+        "nothing is named ", internal::Quote(name), "; the names are [",
         absl::StrJoin(entries_, ", ",
                       [](std::string* out, const Entry& other) {
-                        absl::StrAppend(out, "\"", other.name, "\"");
+                        absl::StrAppend(out, internal::Quote(other.name));
                       }),
         "]"));
   }
   if (!entry->is_tensor()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "\"", name, "\" is a host value, not a tensor; use FindValue"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(internal::Quote(name),
+                     " is a host value, not a tensor; use FindValue"));
   }
   return entry->tensor;
 }
@@ -78,8 +80,8 @@ absl::StatusOr<Tensor> NamedValues::Get(absl::string_view name) const {
 absl::StatusOr<double> NamedValues::GetScalar(absl::string_view name) const {
   FERRY_ASSIGN_OR_RETURN(const Tensor tensor, Get(name));
   if (tensor.space() == MemorySpace::kDevice) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("\"", name, "\" is in device memory; read it back first"));
+    return absl::FailedPreconditionError(absl::StrCat(
+        internal::Quote(name), " is in device memory; read it back first"));
   }
   if (tensor.numel() == 1) {
     switch (tensor.dtype()) {
@@ -119,7 +121,7 @@ absl::StatusOr<double> NamedValues::GetScalar(absl::string_view name) const {
     }
   }
   return absl::InvalidArgumentError(
-      absl::StrCat("\"", name, "\" is ", tensor.layout().ToString(),
+      absl::StrCat(internal::Quote(name), " is ", tensor.layout().ToString(),
                    ", not one real number; use Get"));
 }
 

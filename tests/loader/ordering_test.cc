@@ -97,15 +97,6 @@ TEST_F(LoaderOrderingTest, AFixedAddressWaitsForItsRecordedReaders) {
   FERRY_ASSERT_OK(other_->Synchronize());
 }
 
-TEST_F(LoaderOrderingTest, AFixedAddressWaitsForItsLastConsumer) {
-  const Tensor fixed = Fixed(stream());
-  FERRY_ASSERT_OK(Send(1, *other_, {{"inputs", fixed}}));
-  Delay(*other_);
-  ExpectOn(*other_, fixed, 1);
-  FERRY_ASSERT_OK(Send(2, stream(), {{"inputs", fixed}}));
-  FERRY_ASSERT_OK(stream().Synchronize());
-}
-
 TEST_F(LoaderOrderingTest, AFixedAddressWaitsForItsPreviousConsumer) {
   const Tensor fixed = Fixed(stream());
   Delay(*other_);

@@ -220,8 +220,8 @@ TEST(AdviceTest, NamesTheSettingForEachSymptom) {
        "loader.prefetch", "Raise loader.prefetch to 4"},
       {"loader { prefetch: 2 batches: 99 starvations: 90 starved_ns: 1e9 }",
        "loader.prefetch", "faster storage"},
-      {"readback { lag: 1 delivered: 9 waits: 9 wait_ns: 1e9 }", "readback.lag",
-       "to 2"},
+      {"readback { lag: 1 delivered: 9 drains: 9 wait_ns: 1e9 }",
+       "readback.lag", "to 2"},
       {"pinned_pool { limit_waits: 3 limit_bytes: 1048576 }",
        "pinned_pool.limit", "above \"1MiB\""},
       {"pinned_pool { slabs_pinned: 3 pinning_ns: 1e9 peak_reserved_bytes: "
@@ -243,7 +243,7 @@ TEST(AdviceTest, IsSilentOnAHealthyRunAndPutsTheLargestLossFirst) {
   EXPECT_TRUE(Recommend(Stats(R"pb(
                 saved_tensors { restore_wait_ns: 50000000 }
                 loader { starvations: 1 starved_ns: 1000000000 }
-                readback { lag: 2 delivered: 9 waits: 9 wait_ns: 9000000000 }
+                readback { lag: 1 delivered: 9 waits: 9 wait_ns: 9000000000 }
               )pb"))
                   .empty());
   const std::vector<Recommendation> advice = Recommend(Stats(R"pb(

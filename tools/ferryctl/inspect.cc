@@ -18,6 +18,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/loader/token_source.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 #include "ferry/tools/ferryctl/command.h"
@@ -39,8 +40,9 @@ absl::StatusOr<Range> ParseRange(absl::string_view text) {
   Range range;
   if (!absl::SimpleAtoi(parts.first, &range.start) ||
       !absl::SimpleAtoi(parts.second, &range.count)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--tokens is \"", text, "\"; give START:COUNT, such as 0:20"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("--tokens is ", internal::Quote(text),
+                     "; give START:COUNT, such as 0:20"));
   }
   if (range.count > kMaxPrintedTokens) {
     return absl::InvalidArgumentError(
@@ -57,8 +59,9 @@ absl::StatusOr<TokenSource::Options> ParseOptions(const Arguments& arguments) {
   const std::optional<std::string> vocab = arguments.flag("vocab_size");
   if (vocab && (!absl::SimpleAtoi(*vocab, &options.vocab_size) ||
                 options.vocab_size == 0)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--vocab_size is \"", *vocab, "\"; give a number such as 50257"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("--vocab_size is ", internal::Quote(*vocab),
+                     "; give a number such as 50257"));
   }
   return options;
 }

@@ -245,6 +245,28 @@ TEST_F(ReadbackSimTest, PollsAndTimeoutsLeaveTheResultPending) {
   EXPECT_FALSE(ValueOrDie(handler->Wait()));
 }
 
+TEST_F(ReadbackSimTest, OnlyAWaitWithNoLaterStepQueuedCountsAsADrain) {
+  const Tensor value = OnDevice({0});
+  const auto drains = [&](int lag, bool already_queued) {
+    const auto handler = Make({.lag = lag});
+    const auto compute = [&]() -> absl::StatusOr<NamedValues> {
+      Delay(stream());
+      return value;
+    };
+    for (int step = 0; step < 4; ++step) {
+      FERRY_EXPECT_OK(already_queued
+                          ? handler->Step(stream(), *compute(), Collect(), 0)
+                          : handler->Step(stream(), compute, Collect(), 0));
+    }
+    EXPECT_GT(handler->stats().waits, 0);
+    return handler->stats().drains;
+  };
+  EXPECT_EQ(drains(0, true), 4);
+  EXPECT_EQ(drains(1, false), 3);
+  EXPECT_EQ(drains(1, true), 0);
+  EXPECT_EQ(drains(2, false), 0);
+}
+
 TEST_F(ReadbackSimTest, RefusesCaptureAndLeavesItIntact) {
   const auto handler = Make({});
   const Tensor value = OnDevice({1});
