@@ -29,6 +29,7 @@ class Staging {
           int slots);
 
   FerryStaging* get() const { return staging_.get(); }
+  TorchRuntime& runtime() const { return *runtime_; }
   py::list fields() const;
 
   // Takes a CPU tensor or None for each field, and returns a tensor for each.

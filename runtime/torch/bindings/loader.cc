@@ -1,0 +1,317 @@
+#include "ferry/runtime/c_api/loader.h"
+
+#include <pybind11/pybind11.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ferry/runtime/c_api/slots.h"
+#include "ferry/runtime/torch/bindings/bridge.h"
+#include "ferry/runtime/torch/bindings/staging.h"
+
+namespace ferry::pytorch {
+namespace {
+
+// How often a thread that waits for a batch looks for Ctrl-C.
+constexpr int64_t kSignalIntervalNs = 50'000'000;
+
+// ferry._C.Slot.
+class Slot {
+ public:
+  // Acquires the next slot of `staging`, a ferry._C.Staging.
+  explicit Slot(py::object staging) : staging_(std::move(staging)) {
+    FerryStaging* ring = this->staging().get();
+    FerrySlot* slot = nullptr;
+    CheckWithoutGil([&] { return FerryStagingAcquire(ring, -1, &slot); });
+    slot_.reset(slot, GilFreeDeleter<FerrySlotDestroy>());
+  }
+
+  // Refers to a slot that is lent to a hook, until Release.
+  Slot(py::object staging, FerrySlot* lent)
+      : staging_(std::move(staging)), slot_(lent, [](FerrySlot*) {}) {}
+
+  void Resize(const std::string& field, py::handle dtype,
+              const py::tuple& shape) {
+    std::vector<int64_t> extents;
+    for (const py::handle extent : shape) {
+      extents.push_back(extent.cast<int64_t>());
+    }
+    void* data = nullptr;
+    Check(FerrySlotResize(Get(), field.c_str(),
+                          ToFerryDType(UnpackDType(dtype)), extents.size(),
+                          extents.data(), &data));
+  }
+
+  // This and Submit give a tensor for every field.
+  py::tuple Host() const {
+    return staging().ToTuple(BatchHandle(FerrySlotHost(Get())).get());
+  }
+
+  py::tuple Submit(py::handle into) {
+    Staging& ring = staging();
+    FerryStream* stream = ring.runtime().CurrentStream();
+    const Destinations destinations = ring.ReadDestinations(into, stream);
+    FerrySlot* slot = Get();
+    // Out of other threads' reach while the GIL is released.
+    std::shared_ptr<FerrySlot> held = std::move(slot_);
+    FerryBatch* batch = nullptr;
+    try {
+      CheckWithoutGil([&] {
+        return FerryStagingSubmit(ring.get(), slot, stream,
+                                  destinations.list.data(),
+                                  destinations.list.size(), &batch);
+      });
+    } catch (const Error&) {
+      slot_ = std::move(held);
+      throw;
+    }
+    return ring.ToTuple(BatchHandle(batch).get());
+  }
+
+  void Release() { slot_.reset(); }
+
+ private:
+  FerrySlot* Get() const {
+    if (slot_ == nullptr) {
+      throw Error(FERRY_FAILED_PRECONDITION,
+                  "the slot has been submitted or released; acquire another");
+    }
+    return slot_.get();
+  }
+
+  Staging& staging() const { return staging_.cast<Staging&>(); }
+
+  py::object staging_;
+  std::shared_ptr<FerrySlot> slot_;
+};
+
+class TokenSource {
+ public:
+  TokenSource(const py::list& patterns, const std::string& format,
+              uint32_t vocab_size) {
+    std::vector<const char*> pointers;
+    for (const py::handle pattern : patterns) {
+      char* text = nullptr;
+      if (PyBytes_AsStringAndSize(pattern.ptr(), &text, nullptr) != 0) {
+        throw py::error_already_set();
+      }
+      pointers.push_back(text);
+    }
+    FerryTokenSource* source = nullptr;
+    CheckWithoutGil([&] {
+      return FerryTokenSourceOpen(pointers.data(), pointers.size(),
+                                  format.c_str(), vocab_size, &source);
+    });
+    source_.reset(source);
+  }
+
+  const FerryTokenSource* get() const { return source_.get(); }
+
+  py::list shards() const {
+    py::list result;
+    for (size_t i = 0; i < FerryTokenSourceShardCount(get()); ++i) {
+      const FerryTokenShard shard = FerryTokenSourceShard(get(), i);
+      result.append(py::make_tuple(py::bytes(shard.path), shard.format,
+                                   ToPython(ToTorchDType(shard.dtype)),
+                                   shard.tokens));
+    }
+    return result;
+  }
+
+  // `out` is a new, one-dimensional int32 tensor on the CPU.
+  void Read(uint64_t start, py::handle out) const {
+    const FerryTensorInfo info = Describe(Unpack(out));
+    CheckWithoutGil([&] {
+      return FerryTokenSourceRead(get(), start, info.layout.shape[0],
+                                  static_cast<int32_t*>(info.base));
+    });
+  }
+
+ private:
+  Handle<FerryTokenSource, FerryTokenSourceDestroy> source_;
+};
+
+// `context` is a tuple of the staging and a callable, which takes a Slot and an
+// index and returns None or an error's text.
+FerryError* Derive(void* context, FerrySlot* lent, uint64_t index) {
+  const py::gil_scoped_acquire gil;
+  const auto pair =
+      py::reinterpret_borrow<py::tuple>(static_cast<PyObject*>(context));
+  const auto slot = std::make_shared<Slot>(pair[0], lent);
+  FerryError* error = nullptr;
+  try {
+    const py::object failure = pair[1](slot, index);
+    if (!failure.is_none()) {
+      error =
+          FerryErrorCreate(FERRY_ABORTED, failure.cast<std::string>().c_str());
+    }
+  } catch (const std::exception& exception) {
+    error = FerryErrorCreate(FERRY_ABORTED, exception.what());
+  }
+  slot->Release();
+  return error;
+}
+
+FerryBatchShape ToShape(const py::tuple& shape) {
+  return {shape[0].cast<size_t>(), shape[1].cast<size_t>(),
+          shape[2].cast<size_t>()};
+}
+
+// Sets `value` unless the option is None, and says whether it did.
+template <typename T>
+bool ReadOption(const py::dict& options, const char* name, T& value) {
+  const py::object given = options[name];
+  if (given.is_none()) return false;
+  try {
+    value = given.cast<T>();
+  } catch (const py::cast_error&) {
+    throw Error(FERRY_INVALID_ARGUMENT,
+                std::string(name) + " cannot be " +
+                    py::repr(given).cast<std::string>());
+  }
+  return true;
+}
+
+class Loader {
+ public:
+  Loader(py::object staging, const TokenSource& source, const py::tuple& shape,
+         const py::dict& given)
+      : staging_(std::move(staging)) {
+    auto& ring = staging_.cast<Staging&>();
+    FerryLoaderOptions options = FerryLoaderDefaults(ring.runtime().get());
+    options.shape = ToShape(shape);
+    if (given["document_aligned"].cast<bool>()) {
+      options.rule = FERRY_DOCUMENT_ALIGNED;
+    }
+    options.has_bos_token = ReadOption(given, "bos_token", options.bos_token);
+    ReadOption(given, "merge_excess_documents", options.merge_excess_documents);
+    ReadOption(given, "rank", options.rank);
+    ReadOption(given, "world_size", options.world_size);
+    options.shuffle = ReadOption(given, "shuffle_seed", options.shuffle_seed);
+    ReadOption(given, "shuffle_block", options.shuffle_block);
+    ReadOption(given, "epochs", options.epochs);
+    ReadOption(given, "prefetch", options.prefetch);
+    std::string cursor;
+    if (ReadOption(given, "cursor", cursor)) {
+      options.cursor = cursor.data();
+      options.cursor_size = cursor.size();
+    }
+    if (const py::object derive = given["derive"]; !derive.is_none()) {
+      options.derive = Derive;
+      options.derive_owner = OwnObject(py::make_tuple(staging_, derive));
+    }
+    FerryLoader* loader = nullptr;
+    CheckWithoutGil([&] {
+      return FerryLoaderCreate(ring.get(), source.get(), &options, &loader);
+    });
+    loader_.reset(loader, GilFreeDeleter<FerryLoaderDestroy>());
+  }
+
+  // (device tensors, host tensors, index, epoch), or None at the end.
+  py::object Next(py::handle into) {
+    auto& ring = staging_.cast<Staging&>();
+    FerryStream* stream = ring.runtime().CurrentStream();
+    const Destinations destinations = ring.ReadDestinations(into, stream);
+    FerryTokenBatch batch = {};
+    bool ended = false;
+    const auto next = [&](FerryLoader* loader) -> FerryError* {
+      if (!FerryLoaderWaitReady(loader, kSignalIntervalNs)) return nullptr;
+      FerryError* error =
+          FerryLoaderNext(loader, stream, destinations.list.data(),
+                          destinations.list.size(), &batch);
+      ended = FerryErrorCode(error) == FERRY_OUT_OF_RANGE;
+      if (ended) FerryErrorDestroy(std::exchange(error, nullptr));
+      return error;
+    };
+    for (Call(next); batch.device == nullptr; Call(next)) {
+      if (ended) return py::none();
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    }
+    const BatchHandle device(batch.device);
+    const BatchHandle host(batch.host);
+    return py::make_tuple(ring.ToTuple(batch.device), ring.ToTuple(batch.host),
+                          batch.index, batch.epoch);
+  }
+
+  py::tuple shape() const {
+    const FerryBatchShape shape = FerryLoaderShape(Get().get());
+    return py::make_tuple(shape.tokens, shape.sequence_length,
+                          shape.cum_seqlens_rows);
+  }
+
+  void SetShape(const py::tuple& given) {
+    const FerryBatchShape shape = ToShape(given);
+    Call([&](FerryLoader* l) { return FerryLoaderSetShape(l, &shape); });
+  }
+
+  py::bytes cursor() const { return {Take(FerryLoaderCursor(Get().get()))}; }
+
+  void Seek(const std::string& cursor) {
+    Call([&](FerryLoader* loader) {
+      return FerryLoaderSeek(loader, cursor.data(), cursor.size());
+    });
+  }
+
+  py::tuple stats() const {
+    const FerryLoaderStats stats = FerryLoaderGetStats(Get().get());
+    return py::make_tuple(stats.batches, stats.tokens, stats.starvations,
+                          stats.starved_ns);
+  }
+
+  void Close() { loader_.reset(); }
+
+ private:
+  std::shared_ptr<FerryLoader> Get() const {
+    if (loader_ == nullptr) {
+      throw Error(FERRY_FAILED_PRECONDITION, "the loader has been closed");
+    }
+    return loader_;
+  }
+
+  // A loader serves one thread at a time, and another may close it meanwhile.
+  template <typename Body>
+  void Call(const Body& body) {
+    const std::shared_ptr<FerryLoader> loader = Get();
+    CheckWithoutGil([&] {
+      const std::scoped_lock lock(mutex_);
+      return body(loader.get());
+    });
+  }
+
+  py::object staging_;
+  std::mutex mutex_;
+  std::shared_ptr<FerryLoader> loader_;
+};
+
+}  // namespace
+
+void BindLoader(py::module_& module) {
+  py::class_<Slot, std::shared_ptr<Slot>>(module, "Slot")
+      .def(py::init<py::object>())
+      .def("resize", &Slot::Resize)
+      .def("host", &Slot::Host)
+      .def("submit", &Slot::Submit)
+      .def("release", &Slot::Release);
+  py::class_<TokenSource>(module, "TokenSource")
+      .def(py::init<const py::list&, const std::string&, uint32_t>())
+      .def("shards", &TokenSource::shards)
+      .def("read", &TokenSource::Read);
+  py::class_<Loader>(module, "Loader")
+      .def(py::init<py::object, const TokenSource&, const py::tuple&,
+                    const py::dict&>())
+      .def("next", &Loader::Next)
+      .def("shape", &Loader::shape)
+      .def("set_shape", &Loader::SetShape)
+      .def("cursor", &Loader::cursor)
+      .def("seek", &Loader::Seek)
+      .def("stats", &Loader::stats)
+      .def("close", &Loader::Close);
+}
+
+}  // namespace ferry::pytorch
