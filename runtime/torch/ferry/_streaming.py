@@ -101,6 +101,7 @@ class WeightStreamer:
         set_away(self._weights, True)
         self._native: _C.Streamer | None = native
         self.num_slots, self.device_bytes = native.sizes()
+        self._slot_addresses = {home.untyped_storage().data_ptr() for home in self.device_homes()}
 
         self._held: int | None = None
         # The running calls of blocks and `resident` scopes, each with its first node's number.
@@ -230,9 +231,10 @@ class WeightStreamer:
     def _before(self, index: int, block: torch.nn.Module, args: Any) -> None:
         self._enter(index)
 
-    def _after(self, index: int, block: torch.nn.Module, args: Any, output: Any) -> None:
+    def _after(self, index: int, block: torch.nn.Module, args: Any, output: Any) -> Any:
         if not self._entered or self._entered[-1][0] != index:
-            return  # An earlier hook has raised.
+            return output  # An earlier hook has raised.
+        output = _tree.map_leaves(self._out_of_slots, output)
         nodes = range(self._entered[-1][1], torch._C._autograd._get_sequence_nr())
         self._leave()
         hook = functools.partial(self._before_backward, index, nodes)
@@ -242,6 +244,14 @@ class WeightStreamer:
                 node = None if source is None else source.grad_fn
                 if node is not None and _is_among(node, nodes):
                     node.register_prehook(hook)
+        return output
+
+    def _out_of_slots(self, value: Any) -> Any:
+        """Copies a weight, or a view of one, that a block returns, before its slot is reused."""
+        plain = isinstance(value, torch.Tensor) and _C.is_plain(value)
+        if plain and value.untyped_storage().data_ptr() in self._slot_addresses:
+            return value.clone()
+        return value
 
     def _before_backward(self, index: int, nodes: range, grads: Any) -> None:
         """See Note [Following backward]."""

@@ -206,6 +206,38 @@ def test_interleaved_passes_and_in_place_outputs(rt, device, x):
     assert torch.equal(*grads)
 
 
+def test_a_returned_view_of_a_weight_outlives_its_slot(rt, device, x):
+    class Table(Block):
+        def forward(self, x):
+            return {"rows": self.up.weight[:32]}
+
+    def forward(blocks):
+        return lambda x: blocks[0](x)["rows"] * blocks[1](x)
+
+    plain, model = twins(nn.ModuleList([Table(), Block()]), device)
+    rt.stream_weights(model, Block.NBYTES)
+    assert torch.equal(run(forward(model), x), run(forward(plain), x))
+    assert torch.equal(model[0].up.weight.grad, plain[0].up.weight.grad)
+
+
+def test_a_double_backward_raises(rt, device, x):
+    model = stack(3)
+    rt.stream_weights(model, Block.NBYTES)
+    (grad,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="inplace"):
+        grad.square().sum().backward()
+
+
+def test_compiled_blocks_under_autocast(rt, device, x):
+    plain, model = twins(stack(4).requires_grad_(False), device)
+    for block in [*plain, *model]:
+        block.compile(backend="aot_eager")
+    rt.stream_weights(model, 2 * Block.NBYTES)
+    autocast = torch.autocast(device.type, torch.bfloat16)
+    for _ in range(2):
+        assert torch.equal(run(autocast(model), x), run(autocast(plain), x))
+
+
 def test_a_backward_step_that_misses_its_weights_raises(rt, device, x):
     class Leaky(Block):
         def forward(self, x):
