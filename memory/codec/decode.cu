@@ -128,6 +128,7 @@ __device__ void DecodeUnary(const Entry& entry, const Input& in, uint32_t runs,
   AwaitCopies();
 
   uint32_t at = FindRun(space, runs, tail_bytes);
+  const uint64_t classes = ClassOfRank(entry.wide) << kExtra;
   const uint32_t base = entry.base * kEachWord;
   if (Lane() < runs) {
 #pragma unroll
@@ -139,7 +140,7 @@ __device__ void DecodeUnary(const Entry& entry, const Input& in, uint32_t runs,
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
         const uint32_t j = 2 * i + half;
-        uint32_t high = LookUp(kClassOfRank << kExtra, ranks >> 16 * half);
+        uint32_t high = LookUp(classes, ranks >> 16 * half);
 #pragma unroll
         for (uint32_t plane = 0; plane <= kExtra; ++plane) {
           high |=

@@ -86,28 +86,20 @@ class Encoder {
       return entry_.size;
     }
 
-    uint32_t sum = 0;
-    uint32_t nonzero = 0;
-#pragma unroll
-    for (uint32_t eighth = 0; eighth < 8; ++eighth) {
-      const uint32_t pair = run[SampledWord(eighth) / 2] & kMagnitudes;
-      sum = __dp2a_lo(pair, 0x0101U, sum);
-      nonzero = __dp2a_lo(__vminu2(pair, kEachWord), 0x0101U, nonzero);
-    }
-    nonzero = SumOfLanes(nonzero);
-    sum = SumOfLanes(sum);
+    const Sample sample = TakeSample(run);
+    const bool unary = !IsMask(kKind) && place.part == 0 && sample.nonzero != 0;
+    if (unary) ChooseCode(kExtra, sample, entry_);
     const bool negative = __any_sync(kAllLanes, (any & ~kMagnitudes) != 0);
     // The steps below each load the run again, which keeps it out of the
     // registers in between.
     __syncwarp();
-    const uint32_t count = WantsMask(nonzero) ? DropZeros() : kWords;
+    const uint32_t count = WantsMask(sample.nonzero) ? DropZeros() : kWords;
     const uint32_t raw_size = entry_.prefix_bytes() + RoundUpToUnit(2 * count);
 
-    if (!IsMask(kKind) && place.part == 0 && nonzero != 0) {
-      entry_.base = ChooseBase(kExtra, sum, nonzero);
+    if (unary) {
       entry_.body =
           negative && !entry_.signs_apart ? Body::kSigned : Body::kUnsigned;
-      if (entry_.sparse) FillLastRun(count, Filler(kExtra, entry_.base));
+      if (entry_.sparse) FillLastRun(count, Filler(kExtra, entry_));
       runs_ = RunsOf(count);
       PlanUnary();
       if (tail_bytes_ <= kMaxTailBytes &&
@@ -116,6 +108,7 @@ class Encoder {
       }
     }
     entry_.base = 0;
+    entry_.wide = false;
     entry_.body = Body::kRaw;
     entry_.size = raw_size;
     __syncwarp();
@@ -199,6 +192,23 @@ class Encoder {
     return {low_[4 * i], low_[4 * i + 1], low_[4 * i + 2], low_[4 * i + 3]};
   }
 
+  __device__ static Sample TakeSample(const Run& run) {
+    Sample mine;
+#pragma unroll
+    for (uint32_t eighth = 0; eighth < 8; ++eighth) {
+      const uint32_t pair = run[SampledWord(eighth) / 2] & kMagnitudes;
+      const uint32_t exponents =
+          pair >> ExponentShift(kExtra) & (0xff >> kExtra) * kEachWord;
+      mine.nonzero = __dp4a(__vminu2(pair, kEachWord), kEachByte, mine.nonzero);
+      mine.words = __dp2a_lo(pair, kEachByte, mine.words);
+      mine.exponents = __dp4a(exponents, kEachByte, mine.exponents);
+      mine.squared_exponents =
+          __dp4a(exponents, exponents, mine.squared_exponents);
+    }
+    return {SumOfLanes(mine.nonzero), SumOfLanes(mine.words),
+            SumOfLanes(mine.exponents), SumOfLanes(mine.squared_exponents)};
+  }
+
   __device__ void PlanBits(const Run& run) {
     entry_ = {.size = kBitsBytes, .body = Body::kBits};
 #pragma unroll
@@ -224,8 +234,7 @@ class Encoder {
     }
     entry_.sparse = true;
     entry_.signs_apart = __any_sync(
-        kAllLanes,
-        ((signs[0] & ~present[0]) | (signs[1] & ~present[1])) != 0);
+        kAllLanes, ((signs[0] & ~present[0]) | (signs[1] & ~present[1])) != 0);
     const uint32_t keep = entry_.signs_apart ? kMagnitudes : ~0U;
     const uint32_t mine = __popc(present[0]) + __popc(present[1]);
     const uint32_t through = SumThroughLane(mine);
@@ -235,7 +244,8 @@ class Encoder {
     WordCursor next(space_.Unpadded() + (through - mine));
 #pragma unroll
     for (uint32_t word = 0; word < kRunWords; ++word) {
-      next.PutIf(PlaneBit(present, word), (run[word / 2] & keep) >> (word % 2 * 16));
+      next.PutIf(PlaneBit(present, word),
+                 (run[word / 2] & keep) >> (word % 2 * 16));
     }
     MoveWords</*kToPadded=*/true>(space_);
     Planes() = {present[0], present[1], signs[0], signs[1]};
@@ -257,6 +267,7 @@ class Encoder {
     constexpr uint32_t kUpper =
         (UpperBits(kExtra, Body::kSigned) >> 8) * kEachByte;
     const uint32_t minus_base = (0x10000 - entry_.base) % 0x10000 * kEachWord;
+    const uint64_t length_of_class = LengthOfClass(entry_.wide);
     uint32_t bits = 0;
 #pragma unroll
     for (uint32_t i = 0; i < kRunWords / 4; i += 2) {
@@ -276,8 +287,8 @@ class Encoder {
       }
       const uint32_t classes = (high[0] >> kExtra & 0x07070707) |
                                (high[1] << (4 - kExtra) & 0x70707070);
-      lengths_[i] = LookUp(kLengthOfClass, classes);
-      lengths_[i + 1] = LookUp(kLengthOfClass, classes >> 16);
+      lengths_[i] = LookUp(length_of_class, classes);
+      lengths_[i + 1] = LookUp(length_of_class, classes >> 16);
       bits = __dp4a(lengths_[i], kEachByte, bits);
       bits = __dp4a(lengths_[i + 1], kEachByte, bits);
     }

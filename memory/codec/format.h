@@ -94,7 +94,7 @@ constexpr bool IsUnary(Body body) { return body >= Body::kUnsigned; }
 // One record's entry in the index.
 struct Entry {
   static constexpr uint32_t kBaseStep = 32;
-  static constexpr uint64_t kReservedBits = uint64_t{15} << 49;
+  static constexpr uint64_t kReservedBits = uint64_t{7} << 50;
 
   static constexpr Entry Unpack(uint64_t bits) {
     return {.offset = (bits & ((uint64_t{1} << 36) - 1)) * kUnit,
@@ -102,7 +102,8 @@ struct Entry {
             .base = static_cast<uint32_t>(bits >> 53) * kBaseStep,
             .body = static_cast<Body>(bits >> 45 & 3),
             .sparse = (bits >> 47 & 1) != 0,
-            .signs_apart = (bits >> 48 & 1) != 0};
+            .signs_apart = (bits >> 48 & 1) != 0,
+            .wide = (bits >> 49 & 1) != 0};
   }
 
   constexpr uint64_t Pack() const {
@@ -110,7 +111,7 @@ struct Entry {
            static_cast<uint64_t>(body) << 45 |
            static_cast<uint64_t>(sparse) << 47 |
            static_cast<uint64_t>(signs_apart) << 48 |
-           uint64_t{base / kBaseStep} << 53;
+           static_cast<uint64_t>(wide) << 49 | uint64_t{base / kBaseStep} << 53;
   }
 
   // The planes that come before the body.
@@ -124,6 +125,7 @@ struct Entry {
   Body body = Body::kRaw;
   bool sparse = false;       // A plane marks the words that the body holds.
   bool signs_apart = false;  // A second plane has every word's top bit.
+  bool wide = false;         // Which of two codes a unary body uses.
 };
 
 // A unary body splits each word, less the base, into a low byte, `extra` bits,
@@ -155,18 +157,25 @@ constexpr uint32_t TailBytes(uint32_t code_bits, uint32_t patches) {
   return RoundUpToUnit((code_bits + 31) / 32 * 4 + 2 * patches);
 }
 
-// Byte r is the class whose code is r zeros and a one.
-inline constexpr uint64_t kClassOfRank = 0x0007'0102'0306'0405;
-inline constexpr uint32_t kCommonestClass = kClassOfRank & 7;
+// Byte r is the class whose code is r zeros and a one. The narrow code suits
+// Gaussian values, and the wide one their products and gated activations.
+constexpr uint64_t ClassOfRank(bool wide) {
+  return wide ? 0x0007'0106'0205'0304 : 0x0700'0102'0603'0405;
+}
 
 // Byte c is the length of the code of class c.
-inline constexpr uint64_t kLengthOfClass = [] {
-  uint64_t lengths = 0;
-  for (uint64_t rank = 0; rank < 8; ++rank) {
-    lengths |= (rank + 1) << (8 * (kClassOfRank >> (8 * rank) & 7));
-  }
-  return lengths;
-}();
+constexpr uint64_t LengthOfClass(bool wide) {
+  constexpr auto kInvert = [](uint64_t classes) {
+    uint64_t lengths = 0;
+    for (uint64_t rank = 0; rank < 8; ++rank) {
+      lengths |= (rank + 1) << (8 * (classes >> (8 * rank) & 7));
+    }
+    return lengths;
+  };
+  constexpr uint64_t kWide = kInvert(ClassOfRank(true));
+  constexpr uint64_t kNarrow = kInvert(ClassOfRank(false));
+  return wide ? kWide : kNarrow;
+}
 
 // The rest is the encoder's choice, which no decoder depends on.
 
@@ -181,19 +190,38 @@ constexpr bool WantsMask(uint32_t nonzero_samples) {
   return nonzero_samples <= kSamples - 20;
 }
 
-// The base that puts the most words in the commonest class. `sum` is that of
-// the samples without their signs, so the mean is one of logarithms, and the
-// peak of a bell-shaped distribution lies a fixed distance above it.
-constexpr uint32_t ChooseBase(uint32_t extra, uint32_t sum,
-                              uint32_t nonzero_samples) {
-  constexpr uint32_t kMeanAboveBase = kCommonestClass * 256 + 16;
-  const uint32_t base = sum / nonzero_samples - (kMeanAboveBase << extra);
-  return (base + Entry::kBaseStep / 2) & (0x10000 - Entry::kBaseStep);
+// Sums over the sampled words without their signs.
+struct Sample {
+  uint32_t nonzero = 0;
+  uint32_t words = 0;
+  uint32_t exponents = 0;
+  uint32_t squared_exponents = 0;
+};
+
+constexpr uint32_t ExponentShift(uint32_t extra) { return 7 + extra; }
+
+// The first word of the class with the shortest code, less the base.
+constexpr uint32_t Commonest(uint32_t extra, bool wide) {
+  return static_cast<uint32_t>(ClassOfRank(wide) & 7) << (8 + extra);
+}
+
+// Sets the code and the base, from a sample that is not all zeros. A word is
+// nearly a logarithm, so the peak lies a fixed distance above the mean.
+constexpr void ChooseCode(uint32_t extra, const Sample& sample, Entry& entry) {
+  // The exponents of Gaussian values have a variance of 2.65.
+  const uint64_t count = sample.nonzero;
+  const uint64_t spread = count * sample.squared_exponents -
+                          uint64_t{sample.exponents} * sample.exponents;
+  entry.wide = 2 * spread > 7 * count * count;
+  const uint32_t base = sample.words / sample.nonzero -
+                        Commonest(extra, entry.wide) -
+                        (entry.wide ? 56U << extra : 0);
+  entry.base = (base + Entry::kBaseStep / 2) & (0x10000 - Entry::kBaseStep);
 }
 
 // The word that fills the last run of a sparse unary body.
-constexpr uint32_t Filler(uint32_t extra, uint32_t base) {
-  return (base + (kCommonestClass << (8 + extra))) & 0xffff;
+constexpr uint32_t Filler(uint32_t extra, const Entry& entry) {
+  return (entry.base + Commonest(extra, entry.wide)) & 0xffff;
 }
 
 }  // namespace ferry::internal::codec

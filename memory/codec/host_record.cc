@@ -77,7 +77,8 @@ class UnaryEncoder {
  public:
   UnaryEncoder(const Words& words, uint32_t runs, uint32_t extra,
                const Entry& entry)
-      : count_(size_t{runs} * kRunWords),
+      : lengths_(LengthOfClass(entry.wide)),
+        count_(size_t{runs} * kRunWords),
         runs_(runs),
         extra_(extra),
         planes_(PlaneCount(extra, entry.body)),
@@ -113,7 +114,7 @@ class UnaryEncoder {
 
  private:
   uint32_t Length(size_t word) const {
-    return ByteOf(kLengthOfClass, high_[word] >> extra_ & 7);
+    return ByteOf(lengths_, high_[word] >> extra_ & 7);
   }
 
   uint8_t* WriteCodes(uint8_t* out) const {
@@ -153,6 +154,7 @@ class UnaryEncoder {
     }
   }
 
+  uint64_t lengths_;
   size_t count_;
   uint32_t runs_;
   uint32_t extra_;
@@ -163,18 +165,16 @@ class UnaryEncoder {
   Bytes high_;
 };
 
-struct Sample {
-  uint32_t sum = 0;
-  uint32_t nonzero = 0;
-};
-
-Sample TakeSample(const Words& words) {
+Sample TakeSample(const Words& words, uint32_t extra) {
   Sample sample;
   for (size_t run = 0; run < kWords; run += kRunWords) {
     for (uint32_t n = 0; n < 16; ++n) {
       const uint32_t value =
           words[run + SampledWord(n / 2) + n % 2] & kMagnitude;
-      sample.sum += value;
+      const uint32_t exponent = value >> ExponentShift(extra);
+      sample.words += value;
+      sample.exponents += exponent;
+      sample.squared_exponents += exponent * exponent;
       sample.nonzero += value != 0 ? 1 : 0;
     }
   }
@@ -207,7 +207,7 @@ absl::Status Malformed(const char* what) { return absl::DataLossError(what); }
 // Reads `count` codes into the classes of `high`, and returns the bytes that
 // they took, or 0 if the tail does not hold that many.
 size_t ReadCodes(const uint8_t* tail, size_t tail_bytes, size_t count,
-                 uint32_t extra, Bytes& high) {
+                 uint64_t classes, Bytes& high) {
   size_t n = 0;
   size_t start = 0;  // The bit at which the next code starts.
   for (size_t at = 0; at < tail_bytes; at += 4) {
@@ -217,8 +217,8 @@ size_t ReadCodes(const uint8_t* tail, size_t tail_bytes, size_t count,
       const size_t rank = 8 * at + zeros - start;
       if (rank > 7) return 0;
       start += rank + 1;
-      high[CodedAt(n)] = static_cast<uint8_t>(
-          ByteOf(kClassOfRank, static_cast<uint32_t>(rank)) << extra);
+      high[CodedAt(n)] =
+          static_cast<uint8_t>(ByteOf(classes, static_cast<uint32_t>(rank)));
       if (++n == count) return at + 4;
     }
   }
@@ -234,7 +234,8 @@ absl::Status DecodeUnary(const Entry& entry, const uint8_t* body, size_t size,
     return Malformed("its size does not suit a unary body");
   }
   Bytes high;
-  const size_t codes = ReadCodes(body + tail, size - tail, count, extra, high);
+  const size_t codes = ReadCodes(body + tail, size - tail, count,
+                                 ClassOfRank(entry.wide) << extra, high);
   if (codes == 0) return Malformed("a unary code is missing or too long");
   for (uint32_t plane = 0; plane < planes; ++plane) {
     MergePlane(body + count + plane * count / 8, count,
@@ -295,7 +296,8 @@ Entry EncodeRecord(Kind kind, bool low_halves, const Words& words,
     return {.size = kBitsBytes, .body = Body::kBits};
   }
 
-  const Sample sample = TakeSample(words);
+  const uint32_t extra = ExtraBits(kind);
+  const Sample sample = TakeSample(words, extra);
   Entry entry;
   Words kept = words;
   const uint32_t count = WantsMask(sample.nonzero)
@@ -305,12 +307,11 @@ Entry EncodeRecord(Kind kind, bool low_halves, const Words& words,
   const uint32_t raw_size = prefix + RoundUpToUnit(2 * count);
 
   if (!IsMask(kind) && !low_halves && sample.nonzero != 0) {
-    const uint32_t extra = ExtraBits(kind);
     Entry unary = entry;
-    unary.base = ChooseBase(extra, sample.sum, sample.nonzero);
+    ChooseCode(extra, sample, unary);
     unary.body = (any & kSignBit) != 0 && !entry.signs_apart ? Body::kSigned
                                                              : Body::kUnsigned;
-    std::fill(kept.begin() + count, kept.end(), Filler(extra, unary.base));
+    std::fill(kept.begin() + count, kept.end(), Filler(extra, unary));
     const UnaryEncoder encoder(kept, RunsOf(count), extra, unary);
     unary.size = prefix + encoder.size();
     if (encoder.tail_bytes() <= kMaxTailBytes &&

@@ -136,7 +136,14 @@ TEST(HostCodecTest, DecodesARecordBuiltFromTheSpecification) {
       DecodeOnHost(coded, {reinterpret_cast<std::byte*>(words.data()), 4096}));
   std::vector<uint16_t> expected(2048);
   expected[1] = 0x3a00 + 0x0512 + 0x0800;
-  expected[4] = 0x3a00 + 0x8334;
+  expected[4] = 0x3a00 + 0x8634;
+  EXPECT_EQ(words, expected);
+
+  coded[kFirstEntry + 6] |= std::byte{2};  // Bit 49: the wide code.
+  FERRY_ASSERT_OK(
+      DecodeOnHost(coded, {reinterpret_cast<std::byte*>(words.data()), 4096}));
+  expected[1] = 0x3a00 + 0x0412 + 0x0800;
+  expected[4] = 0x3a00 + 0x8234;
   EXPECT_EQ(words, expected);
 }
 
@@ -177,7 +184,7 @@ TEST(HostCodecTest, RefusesDamagedRecords) {
   const auto refuses = [](const Bytes& coded, const char* why) {
     FERRY_EXPECT_ERROR(DecodeTile(coded), kDataLoss, why);
   };
-  refuses(OneRecord(uint64_t{1} << 49, 256), "not valid");
+  refuses(OneRecord(uint64_t{1} << 50, 256), "not valid");
   refuses(OneRecord(256 * kUnitOfSize, 1), "not valid");
   refuses(OneRecord(1, 256), "past the coded size");
   refuses(OneRecord(kSignsApart, 256), "contradicts");

@@ -84,7 +84,7 @@ uint32_t Element(DType dtype, Pattern pattern, float scale, Random& random) {
 std::vector<Sample> Samples() {
   return {
       {"bf16_gaussian", DType::kBFloat16, Pattern::kGaussian, 1.47},
-      {"bf16_gated", DType::kBFloat16, Pattern::kGated, 1.36},
+      {"bf16_gated", DType::kBFloat16, Pattern::kGated, 1.39},
       {"bf16_relu", DType::kBFloat16, Pattern::kRelu, 2.6},
       {"bf16_dropout", DType::kBFloat16, Pattern::kDropout, 1.45},
       {"bf16_sparse", DType::kBFloat16, Pattern::kSparse, 8.5},
