@@ -13,10 +13,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SIZE_LIMIT = 40 << 20
+FOLDERS = ["lib", "runfiles"]
+ARCHIVE = "files.tar.gz"
 EVERYTHING = r'attr(tags, "[\[ ](requires-gpu|benchmark)[,\]]", //...) + //tools/trainer'
 # Every Linux machine has the first group; `run` looks for cuBLAS.
 NOT_PACKED = re.compile(r"lib(c|dl|m|pthread|rt|util|cublas|cublasLt|cuda)\.so")
@@ -142,9 +145,27 @@ def clear(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     copy_stripped(ROOT / "tools/scripts/bundle_run.sh", out / "run")
     (out / "programs.sh").write_text("")
-    for name in ["lib", "runfiles"]:
-        if (out / name).exists():
-            shutil.rmtree(out / name)
+    (out / ARCHIVE).unlink(missing_ok=True)
+    for folder in folders(out):
+        shutil.rmtree(folder)
+
+
+def folders(out: Path) -> list[Path]:
+    return [out / name for name in FOLDERS if (out / name).exists()]
+
+
+def size_of(out: Path) -> int:
+    files = [file for folder in folders(out) for file in folder.rglob("*")]
+    files += [out / name for name in ["run", "programs.sh", ARCHIVE]]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def compress(out: Path) -> None:
+    """Replaces the folders by an archive, which `run` unpacks each time."""
+    with tarfile.open(out / ARCHIVE, "w:gz", compresslevel=6) as archive:
+        for folder in folders(out):
+            archive.add(folder, folder.name)
+            shutil.rmtree(folder)
 
 
 def is_bundle(folder: Path) -> bool:
@@ -160,7 +181,9 @@ def make_bundle(out: Path, targets: list[str]) -> None:
         raise BundleError(f"no test or binary among {wanted}")
     bazel("build", "--keep_going", *[program.label for program in programs])
     pack(programs, out)
-    size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    if size_of(out) >= SIZE_LIMIT:
+        compress(out)
+    size = size_of(out)
     print(f"{len(programs)} programs, {size / 2**20:.1f} MiB; run them with {out / 'run'}")
     if size >= SIZE_LIMIT:
         raise BundleError(f"the bundle is over {SIZE_LIMIT >> 20} MiB; name fewer targets")

@@ -70,14 +70,14 @@ print_program() { if selected "$1" "$2"; then printf '%-10s %s\n' "$1" "$2"; fi;
 
 run_program() {
   selected "$1" "$2" || return 0
-  local kind="$1" label="$2" start="$SECONDS" folder="$bundle/runfiles/ferry" scratch status=0
+  local kind="$1" label="$2" start="$SECONDS" folder="$files/runfiles/ferry" scratch status=0
   local command=("${@:3}") variables=(
-    "LD_LIBRARY_PATH=$bundle/lib${cublas:+:$cublas}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-    "RUNFILES_DIR=$bundle/runfiles"
+    "LD_LIBRARY_PATH=$files/lib${cublas:+:$cublas}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+    "RUNFILES_DIR=$files/runfiles"
   )
   scratch="$(mktemp -d)" || exit
   case "$kind" in
-    test) variables+=("TEST_SRCDIR=$bundle/runfiles" TEST_WORKSPACE=ferry "TEST_TMPDIR=$scratch") ;;
+    test) variables+=("TEST_SRCDIR=$files/runfiles" TEST_WORKSPACE=ferry "TEST_TMPDIR=$scratch") ;;
     tool) variables+=("BUILD_WORKING_DIRECTORY=$PWD") ;;
     # Google Benchmark writes --benchmark_out relative to where it runs.
     benchmark) command=("${command[@]/#.\//$folder/}") folder="$PWD" ;;
@@ -103,6 +103,14 @@ done
 if $list; then
   for_each_program print_program
   exit
+fi
+
+# A large bundle keeps its files in an archive.
+files="$bundle"
+if [[ -e "$bundle/files.tar.gz" ]]; then
+  files="$(mktemp -d)" || exit
+  trap 'rm -rf "$files"' EXIT
+  tar --extract --gzip --no-same-owner --file="$bundle/files.tar.gz" --directory="$files" || exit
 fi
 
 cublas="$(find_cublas)" passed=0 failed=0 summary=()

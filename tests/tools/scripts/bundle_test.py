@@ -86,6 +86,16 @@ class BundleTest(unittest.TestCase):
         with self.assertRaisesRegex(bundle.BundleError, "is not a bundle"):
             bundle.make_bundle(self.folder, [])
 
+    def test_large_bundle_is_compressed_and_still_runs(self):
+        padded = ("cc_test", [], 'cat "$1" #' + "-" * 100_000)
+        with (
+            mock.patch.dict(PROGRAMS, {"//a:good_test": padded}),
+            mock.patch.object(bundle, "SIZE_LIMIT", 50_000),
+        ):
+            bundle.make_bundle(self.out, [])
+        self.assertFalse((self.out / "runfiles").exists())
+        self.assertIn("the data\n", self.run_bundle("good_test"))
+
     def test_size_limit(self):
         with mock.patch.object(bundle, "SIZE_LIMIT", 100):
             self.assertRaisesRegex(bundle.BundleError, "over", bundle.make_bundle, self.out, [])
