@@ -1,6 +1,6 @@
 // libferry.so is compiled by a recent GCC, but shares the libstdc++ that its
-// process has loaded already, which may be GCC 12's. These are the two functions
-// that the former calls and the latter lacks.
+// process has loaded already, which may be GCC 12's. These are the two
+// functions that the former calls and the latter lacks.
 
 #include <cxxabi.h>
 

@@ -1,0 +1,82 @@
+#include "ferry/runtime/torch/libtorch_hooks.h"
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/saving.h"
+
+namespace ferry::pytorch {
+namespace {
+
+using torch::autograd::Engine;
+using torch::autograd::SavedVariableHooks;
+
+// That of this thread's innermost guard.
+thread_local Saver* active_saver = nullptr;
+
+// One for each saved variable, which packs as soon as it has its hooks.
+class Hooks final : public SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override {
+    saved_ = active_saver->Pack(tensor, active_saver->RoleOf(tensor));
+  }
+  at::Tensor call_unpack_hook() override { return saved_->Unpack(); }
+
+ private:
+  std::unique_ptr<Saved> saved_;
+};
+
+class HookedEngine final : public Engine {
+ public:
+  static Engine& Get() {
+    static HookedEngine engine;
+    return engine;
+  }
+
+  std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks()
+      override {
+    if (active_saver == nullptr) return nullptr;
+    return std::make_unique<Hooks>();
+  }
+};
+
+void InstallEngine() {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const Engine* current = &Engine::get_default_engine();
+  if (current == &HookedEngine::Get()) return;
+  if (current != &Engine::get_base_engine()) {
+    throw Error(FERRY_FAILED_PRECONDITION,
+                "this process has its own autograd engine, which "
+                "SavedTensorsGuard would replace; under Python, use "
+                "ferry.Runtime.saved_tensors");
+  }
+  torch::autograd::set_default_engine_stub(HookedEngine::Get);
+}
+
+}  // namespace
+
+SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<Policy> policy,
+                                     const std::vector<at::Tensor>& resident)
+    : saver_(std::move(policy)),
+      outer_(active_saver),
+      exceptions_(std::uncaught_exceptions()) {
+  InstallEngine();
+  for (const at::Tensor& tensor : resident) saver_.AddResident(tensor);
+  active_saver = &saver_;
+}
+
+SavedTensorsGuard::~SavedTensorsGuard() noexcept(false) {
+  active_saver = outer_;
+  if (std::uncaught_exceptions() == exceptions_) saver_.Finish();
+}
+
+}  // namespace ferry::pytorch

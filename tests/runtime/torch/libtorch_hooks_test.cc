@@ -1,0 +1,84 @@
+#include "ferry/runtime/torch/libtorch_hooks.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/randn.h>
+
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <optional>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace ferry::pytorch {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+class LibTorchHooksTest : public ::testing::TestWithParam<size_t> {
+ protected:
+  at::Tensor Forward() const {
+    at::Tensor x = input_.mul(2);
+    for (int i = 0; i < 4; ++i) x = x.mm(weight_.t()).tanh();
+    return x.sum();
+  }
+
+  at::Tensor Backward(const at::Tensor& loss) const {
+    weight_.mutable_grad().reset();
+    loss.backward();
+    return weight_.grad();
+  }
+
+  FerrySavedCounts counts() const {
+    return FerrySavedTensorsCounts(policy_->get());
+  }
+
+  const at::Tensor input_ = at::randn({256, 64});
+  const at::Tensor weight_ = at::randn({64, 64}).requires_grad_();
+  const std::shared_ptr<Policy> policy_ = std::make_shared<Policy>(
+      std::make_shared<TorchRuntime>("", false, std::nullopt), GetParam());
+};
+
+TEST_P(LibTorchHooksTest, GradientsAreIdenticalAndTheBudgetHolds) {
+  const at::Tensor expected = Backward(Forward());
+  for (int step = 0; step < 3; ++step) {
+    at::Tensor loss;
+    {
+      const SavedTensorsGuard guard(policy_);
+      loss = Forward();
+    }
+    EXPECT_EQ(counts().live_bytes, 5 * input_.nbytes());
+    EXPECT_LE(counts().retained_bytes, GetParam());
+    EXPECT_TRUE(Backward(loss).equal(expected));
+    EXPECT_EQ(counts().live_bytes, 0);
+  }
+  EXPECT_EQ(counts().resident_hits, 3 * 3);
+}
+
+TEST_P(LibTorchHooksTest, LeavesResidentTensorsAndLaterSavesAlone) {
+  at::Tensor inside;
+  {
+    const SavedTensorsGuard guard(policy_, {input_});
+    inside = input_.mm(weight_);
+  }
+  const at::Tensor outside = Forward();
+  EXPECT_EQ(counts().resident_hits, 1);
+  EXPECT_EQ(counts().live_bytes, 0);
+}
+
+TEST_P(LibTorchHooksTest, AnInPlaceChangeThrows) {
+  const SavedTensorsGuard guard(policy_);
+  const at::Tensor a = weight_.mul(2);
+  const at::Tensor loss = a.sin().sum();
+  a.add_(1);
+  EXPECT_THAT([&] { loss.backward(); },
+              ThrowsMessage<std::exception>(HasSubstr("inplace operation")));
+}
+
+INSTANTIATE_TEST_SUITE_P(Budgets, LibTorchHooksTest,
+                         ::testing::Values(0, 150'000, 1 << 30));
+
+}  // namespace
+}  // namespace ferry::pytorch
