@@ -17,6 +17,7 @@ _STYLES = {
     "ferry+lossless": ("Ferry, compression", "#0072b2", "o"),
     "ferry+marks": ("Ferry, cheap recompute", "#009e73", "o"),
     "ferry+lossless+marks": ("Ferry, compression and cheap recompute", "#002b55", "o"),
+    "ferry+checkpoint+offload": ("Recomputing layers, inputs offloaded by Ferry", "#7b3294", "P"),
     "recompute": ("Recomputing layers", "#d55e00", "s"),
     "save_on_cpu": ("save_on_cpu", "#777777", "^"),
     "trl": ("TRL", "#cc79a7", "D"),
@@ -52,6 +53,7 @@ def _draw_workload(axes: Axes, workload: dict[str, Any], others: list[str]) -> N
         line = "-" if family.startswith("ferry") else "--"
         saved, time = zip(*sorted(points), strict=True)
         axes.plot(saved, time, line, color=colour, marker=marker, markersize=5, label=label)
+    axes.axhline(1, color="black", linewidth=0.6)
     axes.set_title(f"{workload['name']}: {workload['title']}", fontsize=10, parse_math=False)
     axes.set_xlabel("Activation memory saved")
     axes.set_xlim(-0.02, 1.02)
@@ -80,7 +82,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
         list(legend.values()),
         list(legend),
         loc="outside lower center",
-        ncols=2 * len(workloads),
+        ncols=1 + len(workloads),
         frameon=False,
         fontsize=9,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -61,7 +62,7 @@ class Readback:
         """
         if self.lag > 0:
             self._collect(self._native.take_due)
-        self._native.stage(values, tag)
+        self._native.stage(values, None if tag is None else operator.index(tag))
         if self.lag == 0:
             self._collect(self._native.take_due)
         return self._hand_over()

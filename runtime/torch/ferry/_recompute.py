@@ -116,6 +116,8 @@ class _ModuleState(NamedTuple):
 
 def _generators(leaves: list[Any]) -> list[torch.Generator]:
     found = [torch.default_generator]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        found.append(torch.cuda.default_generators[torch.cuda.current_device()])
     for leaf in leaves:
         if isinstance(leaf, torch.Generator):
             found.append(leaf)

@@ -23,7 +23,7 @@ from ferry._streaming import WeightStreamer
 from ferry.errors import Error, InvalidArgumentError
 
 Path: TypeAlias = str | os.PathLike[str]
-Config: TypeAlias = Path | bytes | Mapping[str, Any]
+Config: TypeAlias = Path | bytes | Mapping[str, Any] | None
 Device: TypeAlias = torch.device | str | int | None
 _Batch = TypeVar("_Batch")
 
@@ -63,7 +63,7 @@ def resolve_device(device: Device) -> torch.device:
 def _names_a_file(config: str) -> bool:
     # A config that says anything has a section, and so a brace.
     text = config.lstrip("\ufeff").strip()
-    could_be_text = not text or text.startswith("#") or any(c in text for c in "{<\n")
+    could_be_text = not text or text.startswith("#") or any(c in text for c in '{<"\n')
     return os.path.isfile(config) or not (could_be_text or ": " in text)
 
 
@@ -71,8 +71,8 @@ def _encode(config: Config) -> tuple[bytes, bool]:
     """Returns the config's bytes, and whether they are a path."""
     if isinstance(config, Mapping):
         return json.dumps(config, default=_to_json).encode(), False
-    if isinstance(config, bytes):
-        return config, False
+    if config is None or isinstance(config, bytes):
+        return config or b"", False
     if isinstance(config, str) and not _names_a_file(config):
         return config.encode(), False
     return os.fsencode(config), True
@@ -116,13 +116,18 @@ class Runtime:
     def device(self) -> torch.device:
         return self._device
 
-    def saved_tensors(self, resident: Iterable[torch.Tensor] = ()) -> SavedTensors:
+    def saved_tensors(
+        self, resident: Iterable[torch.Tensor] | torch.nn.Module = ()
+    ) -> SavedTensors:
         """A context in which what autograd saves is held within `saved_tensors.device_budget`.
 
         Args:
             resident: Tensors that stay on the device whatever Ferry does, and so are neither moved
-                nor counted. Parameters and their views are recognised without it.
+                nor counted. Parameters and their views are recognised without it. A module
+                stands for its parameters and buffers.
         """
+        if isinstance(resident, torch.nn.Module):
+            resident = [*resident.parameters(), *resident.buffers()]
         held = [resident] if isinstance(resident, torch.Tensor) else list(resident)
         for streamer in list(self._streamers):
             held += streamer.device_homes()

@@ -28,7 +28,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
             result[key] = value
         return result
     if isinstance(tree, (list, tuple)):
-        changes = _changes(function, enumerate(tree))
+        positions = dict(enumerate(tree))
+        if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
+            # PyTorch reads these on the CPU.
+            del positions[tree._fields.index("batch_sizes")]
+        changes = _changes(function, positions.items())
         if not changes:
             return tree
         items = [changes.get(i, item) for i, item in enumerate(tree)]

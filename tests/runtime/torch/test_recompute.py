@@ -98,6 +98,12 @@ def test_random_numbers_are_replayed_and_the_generator_is_left_alone(device, x, 
     assert torch.equal(*draws)
 
 
+def test_random_numbers_are_replayed_without_a_tensor_argument(device, x, rt):
+    own = torch.Generator(device)
+    noise = ferry.recompute(lambda source: torch.randn(x.shape, device=device, generator=source))
+    assert check(lambda a: a * noise(None) * noise(own.manual_seed(2)), x, rt) == 2 * BYTES
+
+
 def test_autocast_is_replayed(device, x, rt):
     layer = ferry.recompute(torch.nn.Linear(WIDTH, WIDTH, device=device))
     assert check(torch.autocast(device.type, torch.bfloat16)(lambda a: layer(a)), x, rt) > 0

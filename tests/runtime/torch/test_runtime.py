@@ -23,7 +23,7 @@ def test_every_form_of_config(device, tmp_path):
     as_json.write_text(json.dumps(DICT))
     for config in (TEXT, "\ufeff" + TEXT, json.dumps(DICT), DICT, text, str(text), str(as_json)):
         assert ferry.Runtime(config, device).readback().lag == 3
-    for empty in ("", " \n", "# nothing", {}, b""):
+    for empty in ("", " \n", "# nothing", {}, b"", None):
         assert ferry.Runtime(empty, device).readback().lag == 1
 
 
@@ -35,6 +35,8 @@ def test_a_size_in_a_dict_may_be_a_number(device):
 def test_bad_configs_and_devices_are_named(device):
     with pytest.raises(ValueError, match="device_budget"):
         ferry.Runtime('saved_tensors { device_budgte: "1GB" }', device)
+    with pytest.raises(ValueError, match="device_budget"):
+        ferry.Runtime('device_budget:"1GB"', device)
     with pytest.raises(FileNotFoundError, match=r"missing\.txtpb"):
         ferry.Runtime("configs/missing.txtpb", device)
     with pytest.raises(ValueError, match="meta"):

@@ -80,10 +80,12 @@ def test_parameters_and_their_views_are_recognised(device, frozen):
     loss.backward()
 
 
-def test_resident_tensors_are_neither_moved_nor_counted(device, x):
-    table = torch.randn(2 * N, device=device)
+@pytest.mark.parametrize("form", [torch.nn.Module.buffers, lambda m: m, lambda m: m.table])
+def test_resident_tensors_are_neither_moved_nor_counted(device, x, form):
+    module = torch.nn.Module()
+    table = module.table = torch.nn.Buffer(torch.randn(2 * N, device=device))
     rt = runtime(device, 0)
-    with rt.saved_tensors(resident=iter([table])):
+    with rt.saved_tensors(resident=form(module)):
         loss = (x * table[N:]).sum()
     stats = saved_stats(rt)
     assert (stats["resident_hits"], stats["live_bytes"]) == (1, 0)

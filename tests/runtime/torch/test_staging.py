@@ -115,6 +115,14 @@ def test_batches_are_intact_for_a_slow_consumer_and_a_source_that_reuses_its_ten
     assert torch.stack(sums).tolist() == list(range(12))
 
 
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(rt):
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 3)])
+    (batch,) = rt.batches([packed])
+    assert batch.batch_sizes is packed.batch_sizes
+    assert batch.data is not packed.data
+    assert batch.data.device == rt.device
+
+
 def test_batches_with_very_many_tensors(rt):
     (batch,) = rt.batches([[torch.tensor(i) for i in range(1500)]])
     assert torch.stack(batch).tolist() == list(range(1500))
