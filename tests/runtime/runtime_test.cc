@@ -186,7 +186,7 @@ TEST_P(RuntimeTest, WritesTheTraceAndTheProfileAtShutdown) {
       absl::StrCat(kOffloadAll, "trace { path: '", ScratchPath("new/t.json"),
                    "' profile_path: '", ScratchPath("new/p"), "' }"));
   for (int step = 0; step < 3; ++step) {
-    Step(*runtime, {.layer_bytes = 4096, .tag = "my \"tag\""});
+    Step(*runtime, {.layer_bytes = 512 * kKiB, .tag = "my \"tag\""});
   }
   EXPECT_TRUE(testing::ListFolder(ScratchPath("new")).empty());
   runtime.reset();
@@ -205,7 +205,7 @@ TEST_P(RuntimeTest, WritesTheTraceAndTheProfileAtShutdown) {
   EXPECT_EQ(recording.device, device().name());
   EXPECT_EQ(recording.options.saved_tensors.device_budget, 0);
   ASSERT_EQ(recording.step.items.size(), 4);
-  EXPECT_EQ(recording.step.items[0].size, 4096);
+  EXPECT_EQ(recording.step.items[0].size, 512 * kKiB);
   EXPECT_EQ(recording.step.items[0].dtype, DType::kBFloat16);
 }
 

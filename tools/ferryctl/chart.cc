@@ -151,9 +151,9 @@ std::string LaneChart(absl::string_view title, const Axis& x,
     const double top = kTop + kRowHeight * row;
     AppendText(kLeft - 8, top + 15, "end", lane.name, svg);
     const double width = (kRight - kLeft) / lane.busy.size();
-    // In quarters, so that a run of equal parts is one rectangle.
+    // In eighths, so that a run of equal parts is one rectangle.
     const auto shade = [&](size_t i) {
-      return std::ceil(std::clamp(lane.busy[i], 0.0, 1.0) * 4) / 4;
+      return std::ceil(std::clamp(lane.busy[i], 0.0, 1.0) * 8) / 8;
     };
     double total = 0;
     for (size_t begin = 0, end = 0; begin < lane.busy.size(); begin = end) {

@@ -87,6 +87,26 @@ std::vector<double> StepStarts(const Trace& trace) {
   return starts;
 }
 
+// A pause after a step, for an evaluation say, would squeeze it out of a chart.
+Window WithoutPause(const Trace& trace, const Window& step) {
+  Window busy{step.begin, step.begin};
+  const auto cover = [&](double begin, double end) {
+    if (begin < step.end) busy.end = std::max(busy.end, end);
+  };
+  for (const auto& [name, samples] : trace.levels) {
+    for (const Trace::Sample& sample : samples) cover(sample.time, sample.time);
+  }
+  for (const auto& [name, spans] : trace.tracks) {
+    // The next step's batch arrives just before it.
+    if (name == "express") continue;
+    for (const Trace::Span& span : spans) {
+      cover(span.start, span.start + span.duration);
+    }
+  }
+  if (busy.length() < 1 || 2 * busy.length() > step.length()) return step;
+  return {step.begin, step.begin + 1.25 * busy.length()};
+}
+
 }  // namespace
 
 std::optional<Window> WholeTrace(const Trace& trace) {
@@ -117,7 +137,7 @@ std::optional<Window> TypicalStep(const Trace& trace) {
   if (steps.empty()) return std::nullopt;
   std::stable_sort(steps.begin(), steps.end(),
                    [](auto& a, auto& b) { return a.length() < b.length(); });
-  return steps[(steps.size() - 1) / 2];
+  return WithoutPause(trace, steps[(steps.size() - 1) / 2]);
 }
 
 std::string MemoryChart(const Trace& trace, const Window& window) {

@@ -20,7 +20,8 @@ struct Window {
 std::optional<Window> WholeTrace(const Trace& trace);
 
 // A step of median length, from the later half of the trace. A step begins
-// when saved tensors begin to take memory. Nothing if there is no whole one.
+// when saved tensors begin to take memory. A long pause at its end is left out.
+// Nothing if there is no whole step.
 std::optional<Window> TypicalStep(const Trace& trace);
 
 // Each is an SVG element, or empty if the trace has nothing to show in it.

@@ -273,7 +273,7 @@ TEST_F(RecordedRunTest, ReportIsOnePageInWhichNamesStayText) {
       "nested");
 }
 
-TEST(TraceChartsTest, FindsAStepAndCountsOverlappingSpansOnce) {
+TEST(TraceChartsTest, FindsAStepWithoutItsPauseAndCountsOverlappingSpansOnce) {
   FERRY_ASSERT_OK_AND_ASSIGN(const Trace trace, ParseTrace(R"({"traceEvents": [
     {"ph": "C", "name": "device: saved", "ts": 0, "args": {"bytes": 9}},
     {"ph": "C", "name": "device: saved", "ts": 50, "args": {"bytes": 0}},
@@ -291,8 +291,9 @@ TEST(TraceChartsTest, FindsAStepAndCountsOverlappingSpansOnce) {
   const std::optional<Window> step = TypicalStep(trace);
   ASSERT_TRUE(step.has_value());
   EXPECT_EQ(step->begin, 100'000);
-  EXPECT_EQ(step->end, 120'000);
-  FERRY_EXPECT_CONTAINS(ActivityChart(trace, *step), "25.0% of the time");
+  EXPECT_EQ(step->end, 106'250);
+  FERRY_EXPECT_CONTAINS(ActivityChart(trace, {100'000, 120'000}),
+                        "25.0% of the time");
   FERRY_EXPECT_CONTAINS(ActivityChart(trace, *step), "&lt;up&gt;");
   EXPECT_FALSE(WholeTrace({}).has_value());
 }
