@@ -154,7 +154,7 @@ absl::Status ReadData(const std::vector<char*>& words, DataOptions& data) {
 absl::StatusOr<Flags> ParseFlags(int argc, char** argv) {
   for (int i = 1; i < argc; ++i) {
     const absl::string_view word = argv[i];
-    if (word == "--help" || word == "-help" || word == "-h") {
+    if (word.substr(0, 6) == "--help" || word == "-help" || word == "-h") {
       std::fputs(kHelp, stdout);
       std::exit(0);
     }
