@@ -26,8 +26,14 @@ constexpr size_t kInStreamSize = 16 * kKiB;
 // Waits for smaller storages are not timed.
 constexpr size_t kTimedWaitSize = kMiB;
 
-constexpr absl::string_view kMoving =
-    "moving or coding a saved tensor, as saved_tensors.device_budget demands,";
+absl::Status RefuseCapture(const Stream& stream) {
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+  if (!capturing) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "moving or coding a saved tensor cannot be captured in a CUDA graph; "
+      "raise saved_tensors.device_budget until all that the step saves fits "
+      "and remove any OFFLOAD rule, or run the step without a graph");
+}
 
 Payload& Of(Entry& entry) { return static_cast<Payload&>(entry); }
 
@@ -75,7 +81,7 @@ absl::StatusOr<Fence> DeviceMover::RunCodec(
 
 absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(stream_->RefuseCapture(kMoving));
+  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
   FERRY_ASSIGN_OR_RETURN(PinnedPool::Scattered host,
                          engine_.pinned_pool().AllocateForStreams(SpillSize(
                              entry.dtype, entry.span_size, capacity)));
@@ -101,7 +107,7 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
 
 absl::Status DeviceMover::Decode(Entry& entry) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(stream_->RefuseCapture(kMoving));
+  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
                                               entry.restored_size(), *stream_));
   const PlainRange plain{&storage, entry.skew, entry.span_size, entry.dtype};
@@ -118,7 +124,7 @@ absl::Status DeviceMover::Decode(Entry& entry) {
 
 absl::Status DeviceMover::Offload(Entry& entry) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(stream_->RefuseCapture(kMoving));
+  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
   const bool coded = entry.device == Form::kCoded;
   const size_t size = coded ? entry.device_size : entry.span_size;
   absl::StatusOr<PinnedPool::Scattered> host =
@@ -172,7 +178,7 @@ absl::Status DeviceMover::Drop(Entry& entry) {
 
 absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(stream_->RefuseCapture(kMoving));
+  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
                                               entry.fetched_size(), *stream_));
   Regions regions;
