@@ -192,12 +192,12 @@ absl::Status CudaStream::WaitForEvent(Event& event) {
   if (capture) return RefuseCapture("waiting for another stream");
   // Even on a failed device. If its context still runs, this may be all that
   // keeps the trainer's allocator from reusing memory that is being copied.
-  const auto& awaited = static_cast<const CudaEvent&>(event);
-  if (!awaited.known_done()) {
-    FERRY_RETURN_IF_ERROR(CudaStatus(device(),
-                                     cudaStreamWaitEvent(get(), awaited.get()),
-                                     "cudaStreamWaitEvent"));
-  }
+  // And even for an event that a query found done, as compute-sanitizer does
+  // not count a query as an ordering.
+  FERRY_RETURN_IF_ERROR(CudaStatus(
+      device(),
+      cudaStreamWaitEvent(get(), static_cast<const CudaEvent&>(event).get()),
+      "cudaStreamWaitEvent"));
   return device().health();
 }
 
