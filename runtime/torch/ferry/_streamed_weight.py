@@ -29,7 +29,7 @@ class StreamedWeight:
         self.indices = indices
         self.slots: list[_weights.Slot] = []
         self._dense = _weights.is_dense(tensor)
-        self.host = self.device = tensor
+        self.host = self.device = self._shown = tensor
         # The tensors whose version counters see its changes, at each home.
         self._host_counters: list[torch.Tensor] = []
         self._device_counters: list[torch.Tensor] = []
@@ -54,7 +54,7 @@ class StreamedWeight:
 
     def check(self) -> None:
         """Raises unless it can be brought to the device."""
-        if any(slot.table.get(slot.key) is not self.tensor for slot in self.slots) or (
+        if any(slot.table.get(slot.key) is not self._shown for slot in self.slots) or (
             self._dense and self.tensor.data_ptr() != self.host.data_ptr()
         ):
             raise Error(
@@ -81,6 +81,21 @@ class StreamedWeight:
         else:
             for slot in self.slots:
                 slot.table[slot.key] = self.tensor
+
+    def use_alias(self, wanted: bool) -> None:
+        """Gives its modules another object for a frozen weight that is resident, or takes it back.
+
+        A checkpoint keeps such an object itself, and looks at its device once it has recomputed
+        all of its blocks. By then the original may be showing the host.
+        """
+        alias = self.tensor
+        if wanted and self._dense and not alias.requires_grad:
+            alias = torch.Tensor._make_subclass(type(alias), alias.detach())
+            vars(alias).update(vars(self.tensor))
+        for slot in self.slots:
+            if slot.table.get(slot.key) is self._shown:
+                slot.table[slot.key] = alias
+        self._shown = alias
 
     def note_host(self) -> None:
         self._host_versions = _versions(self._host_counters)

@@ -230,10 +230,17 @@ class WeightStreamer:
 
     def _before(self, index: int, block: torch.nn.Module, args: Any) -> None:
         self._enter(index)
+        self._use_aliases(index, True)
+
+    def _use_aliases(self, index: int, wanted: bool) -> None:
+        if _in_backward():
+            for weight in self._groups[index]:
+                weight.use_alias(wanted)
 
     def _after(self, index: int, block: torch.nn.Module, args: Any, output: Any) -> Any:
         if not self._entered or self._entered[-1][0] != index:
             return output  # An earlier hook has raised.
+        self._use_aliases(index, False)
         output = _tree.map_leaves(self._out_of_slots, output)
         nodes = range(self._entered[-1][1], torch._C._autograd._get_sequence_nr())
         self._leave()

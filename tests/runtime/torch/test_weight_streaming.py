@@ -118,6 +118,16 @@ def test_checkpointing(rt, device, x, reentrant):
         assert torch.equal(got.grad, wanted.grad)
 
 
+def test_a_checkpoint_of_several_frozen_blocks_finds_its_weights_in_place(rt, device, x):
+    plain, model = twins(stack(3).requires_grad_(False), device)
+    streamer = rt.stream_weights(model, Block.NBYTES)
+    weight, seen = model[0].norm.weight, []
+    model[0].norm.register_forward_hook(lambda norm, *_: seen.append(norm.weight))
+    assert torch.equal(run(lambda x: checkpoint(model, x, use_reentrant=False), x), run(plain, x))
+    assert seen[1].data_ptr() in {home.data_ptr() for home in streamer.device_homes()}
+    assert model[0].norm.weight is weight
+
+
 def test_training_writes_back_only_what_changed(rt, device, x):
     model = stack()
     model[5].up.weight = model[0].up.weight

@@ -96,7 +96,7 @@ def compare_add(folder: Path, cpp_results: Path | None) -> dict[str, float]:
 
 def compare_moves(folder: Path, gigabytes: float, rounds: int) -> dict[str, Any]:
     moves = {
-        "original": round_trips(import_original(folder, "tensor_ops"), gigabytes, 4),
+        "original": round_trips(import_original(folder, "tensor_ops"), gigabytes, 3),
         "ferry.compat": round_trips(compat, gigabytes, rounds),
     }
     for name, move in moves.items():

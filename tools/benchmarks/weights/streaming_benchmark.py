@@ -56,12 +56,16 @@ def stepper(model: Any, context: Callable[[], Any] = contextlib.nullcontext) -> 
     return step
 
 
-def seconds(call: Callable[..., object], x: torch.Tensor, device: torch.device) -> float:
+def seconds(
+    call: Callable[..., object], x: torch.Tensor, device: torch.device, calls: int = 1
+) -> float:
+    """The mean time of so many calls in a row, from an idle device to an idle device."""
     torch.get_device_module(device).synchronize()
     start = time.perf_counter()
-    call(x)
+    for _ in range(calls):
+        call(x)
     torch.get_device_module(device).synchronize()
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / calls
 
 
 def link_rate(device: torch.device) -> float:
@@ -114,15 +118,13 @@ class Variants:
         self.standing = dict.fromkeys(self.steps, self.budget) | {"resident": self.weights}
         if not args.no_accelerate and importlib.util.find_spec("accelerate"):
             cpu_offload = importlib.import_module("accelerate").cpu_offload
-            # Pinned weights are the best case for it.
-            state = {name: value.cpu() for name, value in model.state_dict().items()}
-            if device.type == "cuda":
-                state = {name: value.pin_memory() for name, value in state.items()}
+            # Pinned weights are its best case, and a copy that does not block makes them.
+            state = {k: v.to("cpu", non_blocking=True) for k, v in model.state_dict().items()}
             offloaded = cpu_offload(copy.deepcopy(model), device, state_dict=state)
             self.steps["accelerate"] = stepper(offloaded)
             self.standing["accelerate"] = 0
 
-    def measure(self, x: torch.Tensor, repeats: int, rate: float) -> dict[str, Any]:
+    def measure(self, x: torch.Tensor, repeats: int, calls: int, rate: float) -> dict[str, Any]:
         same = identical(self.steps, x)
         self.runtime.reset_peaks()
         peaks = {name: extra_peak(step, x) for name, step in self.steps.items()}
@@ -131,15 +133,16 @@ class Variants:
         for _ in range(repeats):
             for name, step in self.steps.items():
                 before = self.runtime.stats()["residency"]["fetched_bytes"]
-                times[name].append(seconds(step, x, x.device))
+                times[name].append(seconds(step, x, x.device, calls))
                 if name == "ferry":
-                    moved = self.runtime.stats()["residency"]["fetched_bytes"] - before
+                    moved = (self.runtime.stats()["residency"]["fetched_bytes"] - before) // calls
         stats = self.runtime.stats()
         return {
             "weights_bytes": self.weights,
             "slots": self.slots,
             "moved_bytes": moved,
             "link_s": moved / rate,
+            "transfer": stats["transfer"],
             "peak_weight_bytes": stats["residency"]["peak_device_bytes"],
             "peak_saved_bytes": stats["saved_tensors"]["peak_device_bytes"],
             "variants": {
@@ -175,9 +178,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[8])
     parser.add_argument("--width", type=int, default=4096)
-    parser.add_argument("--batches", nargs="+", default=["2x8192", "1x8192", "1x256"])
+    parser.add_argument("--batches", nargs="+", default=["2x8192", "1x256"])
     parser.add_argument("--saved-budget", default="8GiB", help="for the variant with both")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2, help="run in a row for each timing")
     parser.add_argument("--no-accelerate", action="store_true")
     parser.add_argument("--json", type=Path, help="where to write the results")
     args = parser.parse_args()
@@ -193,12 +197,13 @@ def main() -> None:
             rows, length = map(int, batch.split("x"))
             x = torch.randn(rows, length, args.width, device=device, dtype=torch.bfloat16)
             cases.append(
-                {"layers": layers, "batch": batch} | variants.measure(x, args.repeats, rate)
+                {"layers": layers, "batch": batch}
+                | variants.measure(x, args.repeats, args.steps, rate)
             )
             report(cases[-1], args.saved_budget)
-    if args.json:
-        results = {"device": name, "link_bytes_per_s": rate, "cases": cases}
-        args.json.write_text(json.dumps(results, indent=2))
+            if args.json:
+                results = {"device": name, "link_bytes_per_s": rate, "cases": cases}
+                args.json.write_text(json.dumps(results, indent=2))
     ours = ("ferry", "ferry + saved tensors")
     if not all(case["variants"][name]["identical"] for case in cases for name in ours):
         sys.exit("streaming changed a result")
