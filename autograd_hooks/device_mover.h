@@ -51,7 +51,7 @@ struct Payload : Entry {
 
   absl::InlinedVector<Storage, 1> host_pieces;
   Fence offloaded;  // Empty if the copy was in `writer`'s order.
-  Storage spill;  // See Note [Primary and spill].
+  Storage spill;    // See Note [Primary and spill].
 };
 
 // Storages that the trainer has seen. Dropping one may run the trainer's code,

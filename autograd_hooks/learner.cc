@@ -94,7 +94,8 @@ size_t Learner::AdviseCoding(const Entry& entry) const {
       observer_.RecentFraction(entry.dtype) > kWorstUsefulFraction) {
     return 0;
   }
-  return CodedCapacity(entry.dtype, entry.span_size, guess);
+  // Spilling is slow, so a guess gets more room than a measurement.
+  return CodedCapacity(entry.dtype, entry.span_size, guess + 0.05);
 }
 
 bool Learner::AdviseRecipe(uint32_t recipe) const {

@@ -65,6 +65,12 @@ class Model final : public Mover {
           if (recipes_[index].active) ReleaseRecipe(index);
           break;
       }
+      if (kind == Kind::kSave) {
+        const Scheduler::Ledger& ledger = scheduler_.ledger();
+        result_.peak_after_leaving =
+            std::max(result_.peak_after_leaving,
+                     ledger.device_plain + ledger.device_coded);
+      }
     }
     result_.nanos = now_;
     result_.ledger = scheduler_.ledger();
@@ -166,6 +172,7 @@ class Model final : public Mover {
 
   absl::Status Encode(Entry& entry, size_t /*capacity*/) override {
     now_ += Nanos(entry.span_size, profile_.rates.encode);
+    ++result_.codings;
     return absl::OkStatus();
   }
 
@@ -180,13 +187,14 @@ class Model final : public Mover {
     download_free_ =
         std::max(download_free_, now_) + Nanos(size, profile_.rates.download);
     entries_[entry.item].offloaded_at = download_free_;
-    result_.offloaded[entry.item] = true;
+    result_.offloaded[entry.item] = entry.device_size;
     return absl::OkStatus();
   }
 
   absl::Status Drop(Entry& entry) override {
     const Timed& timed = entries_[entry.item];
     now_ = std::max({now_, timed.offloaded_at, timed.fetched_at});
+    result_.peak_after_leaving = 0;
     return absl::OkStatus();
   }
 

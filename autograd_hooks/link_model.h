@@ -17,7 +17,11 @@ struct Replayed {
   double nanos = 0;
   Scheduler::Ledger ledger;
   size_t recomputed_bytes = 0;
-  std::vector<bool> offloaded;  // For each item.
+  size_t codings = 0;
+  // For each item, what its leaving freed on the device; 0 if it stayed.
+  std::vector<size_t> offloaded;
+  // The most that was on the device after the last item had left it.
+  size_t peak_after_leaving = 0;
 };
 
 // Runs the real scheduler through a valid profile's events, against a model of

@@ -22,6 +22,12 @@ using Kind = StepProfile::EventKind;
 // so the search counts on somewhat less than the measured rate.
 constexpr double kLinkMargin = 0.96;
 
+// The host's time to start a coding or a transfer, and to undo it. It is hidden
+// only if the device is the bottleneck, so few large moves beat many small
+// ones.
+constexpr double kHostNanosPerCoding = 10'000;
+constexpr double kHostNanosPerOffload = 15'000;
+
 // One way to save bytes without the link: coding an item, or using a recipe.
 struct Saving {
   bool recipe = false;
@@ -154,7 +160,9 @@ class Planner {
           {.index = i,
            .bytes = bytes,
            .fraction = fraction,
-           .price = Price(CodingNanos(profile_.rates, item.span_size), bytes)});
+           .price = Price(CodingNanos(profile_.rates, item.span_size) +
+                              kHostNanosPerCoding,
+                          bytes)});
     }
   }
 
@@ -202,8 +210,27 @@ class Planner {
     plan->headroom = std::min(plan->headroom, options_.device_budget / 4);
     // With no copy started early, the scheduler moves only what it must.
     const Replayed forced = Replay(profile_, plan, options_);
-    for (size_t i = 0; i < plan->items.size(); ++i) {
-      plan->items[i].offload = forced.offloaded[i];
+    // Its last eviction may have freed more than was needed. Smaller items that
+    // left before can stay in that room.
+    size_t room = options_.device_budget -
+                  std::min(options_.device_budget, forced.peak_after_leaving);
+    const auto trimmed = std::make_shared<Plan>(*plan);
+    bool any_stays = false;
+    for (size_t i = plan->items.size(); i-- > 0;) {
+      const size_t size = forced.offloaded[i];
+      const bool stays = size > 0 && size <= room;
+      if (stays) room -= size;
+      any_stays |= stays;
+      plan->items[i].offload = size > 0;
+      trimmed->items[i].offload = size > 0 && !stays;
+    }
+    if (any_stays) {
+      const Replayed result = Replay(profile_, trimmed, options_);
+      bool holds = true;
+      for (size_t i = 0; i < plan->items.size(); ++i) {
+        holds &= trimmed->items[i].offload || result.offloaded[i] == 0;
+      }
+      if (holds) return trimmed;
     }
     return plan;
   }
@@ -214,9 +241,13 @@ class Planner {
     tried_.push_back(count);
     std::shared_ptr<const Plan> plan = Build(count);
     const Replayed result = Replay(profile_, plan, options_);
-    if (result.nanos >= best_nanos_) return;
+    const double nanos =
+        result.nanos +
+        kHostNanosPerCoding * static_cast<double>(result.codings) +
+        kHostNanosPerOffload * static_cast<double>(result.ledger.offloads);
+    if (nanos >= best_nanos_) return;
     best_ = std::move(plan);
-    best_nanos_ = result.nanos;
+    best_nanos_ = nanos;
     best_effort_ = effort;
     best_offloads_ = result.ledger.offloads > 0;
   }

@@ -38,7 +38,7 @@ inline double GuessedFraction(DType dtype, size_t span_size) {
 inline size_t CodedCapacity(DType dtype, size_t span_size, double fraction) {
   if (fraction <= 0) return 0;
   const auto expected =
-      static_cast<size_t>((fraction + 0.004) * static_cast<double>(span_size));
+      static_cast<size_t>((fraction + 0.008) * static_cast<double>(span_size));
   return RoundUp(std::max(expected, MinCapacity(dtype, span_size)), 256);
 }
 

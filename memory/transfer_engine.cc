@@ -26,6 +26,10 @@ constexpr size_t kMinPieceSize = 4 * kKiB;
 // Timing a smaller transfer would measure the latency, not the link.
 constexpr size_t kMinTimedSize = kMiB;
 
+// The driver sends a plain upload of up to this size inside the command itself.
+// That needs no copy engine, and takes the host half the time of a launch.
+constexpr size_t kMaxInlineSize = 24 * kKiB;
+
 struct Direction {
   TransferEngine::Stats::Direction Read(Timeline& timeline) const {
     const Timeline::Totals busy = timeline.totals(track);
@@ -219,7 +223,10 @@ absl::StatusOr<Fence> TransferEngine::Bulk(absl::Span<const CopyRegion> regions,
 absl::StatusOr<Fence> TransferEngine::Express(
     absl::Span<const CopyRegion> regions, Stream& stream) {
   return InStream(regions, stream, "express", [&](const auto& copies) {
-    return stream.CopyByKernel(copies);
+    const bool fits_inline = regions.size() == 1 &&
+                             regions[0].size <= kMaxInlineSize &&
+                             state_->DirectionOf(regions[0]) == &state_->upload;
+    return fits_inline ? stream.Copy(copies[0]) : stream.CopyByKernel(copies);
   });
 }
 
@@ -273,6 +280,13 @@ absl::Status TransferEngine::TimedWaitFor(Stream& stream, const Fence& fence,
                                           absl::string_view name,
                                           CallSite site) {
   if (fence.empty()) return absl::OkStatus();
+  // Where the host is the bottleneck the fence is mostly done, and asking costs
+  // a fraction of what timing does.
+  if (device().kind() == DeviceKind::kCuda && trace() == nullptr) {
+    FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a wait for a transfer"));
+    FERRY_ASSIGN_OR_RETURN(const bool done, fence.IsDone());
+    if (done) return absl::OkStatus();
+  }
   FERRY_ASSIGN_OR_RETURN(Fence begin, stream.RecordTimed());
   FERRY_RETURN_IF_ERROR(stream.WaitFor(fence, site));
   FERRY_ASSIGN_OR_RETURN(Fence end, stream.RecordTimed());

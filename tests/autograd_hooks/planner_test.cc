@@ -103,7 +103,19 @@ TEST(PlannerTest, EvictsByNextUseAndNotByAge) {
   }
   const auto plan = MakePlan(profile, Keeping(4));
   EXPECT_EQ(Replay(profile, plan, Keeping(4)).offloaded,
-            (std::vector<bool>{false, false, false, true, true, false}));
+            (std::vector<size_t>{0, 0, 0, kSize, kSize, 0}));
+}
+
+TEST(PlannerTest, ASmallItemStaysIfALargerOneMakesRoomForIt) {
+  StepProfile profile;
+  for (const size_t size : {kSize / 2, 2 * kSize, kSize, kSize, kSize, kSize}) {
+    profile.events.push_back(
+        {Kind::kSave, AddItem(profile, size), kLayerNanos});
+  }
+  AddBackward(profile);
+  const StepPrediction prediction =
+      ValueOrDie(PredictStep(profile, Keeping(5)));
+  EXPECT_EQ(prediction.offloaded_bytes, 2 * kSize);
 }
 
 TEST(PlannerTest, CodesOnlyAsMuchAsTheLinkCannotCarry) {
