@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <memory>
 #include <utility>
+#include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -29,7 +29,7 @@ struct Destination {
 // and whatever made it.
 class Batch {
  public:
-  using Tensors = absl::InlinedVector<Tensor, 4>;
+  using Tensors = std::vector<Tensor>;
 
   // No fields.
   Batch() = default;

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
@@ -64,7 +64,7 @@ class NamedValues {
 
   const Entry* Find(absl::string_view name) const;
 
-  absl::InlinedVector<Entry, 1> entries_;
+  std::vector<Entry> entries_;
 };
 
 }  // namespace ferry

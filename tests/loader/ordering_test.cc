@@ -54,13 +54,13 @@ class LoaderOrderingTest : public SimTest, public TempFolder {
   std::shared_ptr<Stream> other_ = NewStream();
 };
 
-TEST_F(LoaderOrderingTest, TheHostRunsAWholeRingAheadWithOneLaunchABatch) {
+TEST_F(LoaderOrderingTest, TheHostRunsAWholeRingAheadWithOneCopyABatch) {
   sim()->Stall(stream());
   FERRY_ASSERT_OK(Send(0, stream()));
   FERRY_ASSERT_OK(staging_->Upload({HostField::Of("inputs", Tokens(3)),
                                     HostField::Of("cum_seqlens", Tokens(2))},
                                    stream()));
-  EXPECT_EQ(sim()->counters().kernels, 2);
+  EXPECT_EQ(sim()->counters().kernels + sim()->counters().engine_copies, 2);
   EXPECT_EQ(sim()->counters().host_waits, 0);
   FERRY_EXPECT_ERROR(staging_->Acquire(milliseconds(1)), kDeadlineExceeded,
                      "staging slot");

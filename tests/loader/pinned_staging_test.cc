@@ -85,8 +85,8 @@ TEST_P(PinnedStagingTest, FillsInPlaceAndCutsToLength) {
 }
 
 TEST_P(PinnedStagingTest, MoreBatchesThanSlotsArriveIntactOnAStalledStream) {
-  // The larger batches take the bulk path.
-  for (const size_t size : {100, 20000}) {
+  // A plain copy, a kernel and the bulk path.
+  for (const size_t size : {100, 10000, 20000}) {
     const auto staging = Make(3, size + 10);
     Delay(stream());
     std::vector<Batch> batches;

@@ -156,13 +156,13 @@ void Readback4KiBBehindBulk(benchmark::State& state) {
   });
 }
 
-void Upload1MiBBehindBulk(benchmark::State& state) {
+void UploadBehindBulk(benchmark::State& state, int64_t size) {
   Rig& rig = Rig::Get();
   const auto staging = Must(PinnedStaging::Create(
       *rig.engine, {.slots = 2, .fields = {{"x", DType::kBytes, kMiB}}}));
-  Compare(state, /*upload=*/true, kMiB, [&] {
+  Compare(state, /*upload=*/true, size, [&] {
     PinnedStaging::Slot slot = Must(staging->Acquire());
-    Must(slot.Resize("x", DType::kBytes, {kMiB}));
+    Must(slot.Resize("x", DType::kBytes, {size}));
     const Batch batch = Must(staging->Submit(std::move(slot), *rig.stream));
     ABSL_CHECK_OK(batch.ready().Synchronize());
   });
@@ -179,7 +179,10 @@ void IdleAndBusy(benchmark::Benchmark* b) {
 }
 
 BENCHMARK(Readback4KiBBehindBulk)->Apply(IdleAndBusy);
-BENCHMARK(Upload1MiBBehindBulk)->Apply(IdleAndBusy);
+BENCHMARK_CAPTURE(UploadBehindBulk, 1MiB, kMiB)->Apply(IdleAndBusy);
+// The largest batch that goes by a plain copy, which must not be held up
+// either.
+BENCHMARK_CAPTURE(UploadBehindBulk, 24KiB, 24 * kKiB)->Apply(IdleAndBusy);
 BENCHMARK(PlainCopy4KiBBehindBulk)->Apply(IdleAndBusy);
 
 }  // namespace

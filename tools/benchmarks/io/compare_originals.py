@@ -1,7 +1,6 @@
 """Sets the host times of io_benchmark beside those of the Python originals, on this machine.
 
-io_benchmark --benchmark_out=io.json
-python3 compare_originals.py FOLDER io.json
+The two take turns, because a machine's speed drifts by more than the margins of interest.
 """
 
 from __future__ import annotations
@@ -10,7 +9,9 @@ import argparse
 import importlib
 import json
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ import torch
 def median_microseconds(call: Callable[[], object], burst: int) -> float:
     """Times `burst` calls at a time on an idle device, as io_benchmark does."""
     samples = []
-    for _ in range(300):
+    for _ in range(120):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(burst):
@@ -56,28 +57,42 @@ def time_step(tensors: int) -> float:
 _PEERS = {"UploadCopyIn": time_upload, "SubmitInPlace": time_upload, "HandlerStep": time_step}
 
 
+def time_ferry(command: list[str]) -> dict[tuple[str, int], float]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        flags = [f"--benchmark_filter={'|'.join(_PEERS)}", f"--benchmark_out={report}"]
+        result = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            sys.exit(result.stdout + result.stderr)
+        runs = json.loads(report.read_text())["benchmarks"]
+    times = {}
+    for run in runs:
+        name, size = run["name"].split("/")[:2]
+        times[name, int(size)] = run["real_time"]
+    return times
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("folder", help="holds pinned_staging.py and future_tensors.py")
-    parser.add_argument("report", type=Path, help="what io_benchmark wrote")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="runs io_benchmark")
     args = parser.parse_args()
+    if not args.command:
+        parser.error("give the path of io_benchmark")
     sys.path.insert(0, args.folder)
 
-    ours: dict[tuple[str, int], list[float]] = {}
-    for run in json.loads(args.report.read_text())["benchmarks"]:
-        name, _, arguments = run["name"].partition("/")
-        if name in _PEERS and run["run_type"] == "iteration":
-            ours.setdefault((name, int(arguments.split("/")[0])), []).append(run["real_time"])
-    if not ours:
-        parser.error(f"{args.report} has none of {', '.join(_PEERS)}")
+    pairs: dict[tuple[str, int], list[tuple[float, float]]] = {}
+    for _ in range(args.rounds):
+        for (name, size), ferry in time_ferry(args.command).items():
+            pairs.setdefault((name, size), []).append((ferry, _PEERS[name](size)))
 
-    print(f"{torch.cuda.get_device_name()}, microseconds of host time")
-    print(f"{'':22s}{'Ferry':>8s}{'original':>10s}{'ratio':>8s}")
-    for (name, size), samples in ours.items():
-        ferry, original = statistics.median(samples), _PEERS[name](size)
-        print(f"{f'{name}/{size}':22s}{ferry:8.2f}{original:10.1f}{original / ferry:7.1f}x")
+    print(f"{torch.cuda.get_device_name()}, median microseconds of host time")
+    print(f"{'':22s}{'Ferry':>8s}{'original':>10s}{'ratio':>8s}  by round")
+    for (name, size), rounds in pairs.items():
+        ferry, original = map(statistics.median, zip(*rounds, strict=True))
+        each = " ".join(f"{theirs / ours:.1f}" for ours, theirs in rounds)
+        print(f"{f'{name}/{size}':22s}{ferry:8.2f}{original:10.1f}{original / ferry:7.1f}x  {each}")
 
 
 if __name__ == "__main__":
