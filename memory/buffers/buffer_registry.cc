@@ -62,8 +62,7 @@ absl::StatusOr<std::shared_ptr<T>> Find(const ByName<T>& all,
       absl::StrAppend(&known, " and ", all.size() - listed, " more");
       break;
     }
-    absl::StrAppend(&known, listed++ == 0 ? " " : ", ",
-                    internal::Quote(other));
+    absl::StrAppend(&known, listed++ == 0 ? " " : ", ", internal::Quote(other));
   }
   return absl::NotFoundError(absl::StrCat("there is no ", kind, " ",
                                           internal::Quote(name), "; ", known));

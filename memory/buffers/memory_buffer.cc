@@ -260,7 +260,8 @@ absl::StatusOr<BufferView> MemoryBuffer::GetData() {
   return BufferView(std::move(view), state.epoch);
 }
 
-absl::Status MemoryBuffer::RecordStream(Stream& reader) {
+absl::Status MemoryBuffer::RecordStream(Stream& reader, CallSite site) {
+  if (reader.device().OmitsWaitAt(site)) return absl::OkStatus();
   const std::lock_guard lock(state_->mutex);
   return state_->guard.Join(reader);
 }

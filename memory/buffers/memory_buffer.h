@@ -97,7 +97,8 @@ class MemoryBuffer {
   absl::StatusOr<BufferView> GetData();
 
   // Declares that `reader` uses views too. Call it before queuing that work.
-  absl::Status RecordStream(Stream& reader);
+  absl::Status RecordStream(Stream& reader,
+                            CallSite site = CallSite::current());
 
   // Takes everything back, which makes every view stale. All the work that
   // uses the views must have been queued.

@@ -307,7 +307,9 @@ absl::Status WeightTree::Pin(absl::string_view path) {
   return MoveHomes(*table_, path, homes, MemorySpace::kPinned, nullptr, true);
 }
 
-absl::Status WeightTree::RecordStream(absl::string_view path, Stream& reader) {
+absl::Status WeightTree::RecordStream(absl::string_view path, Stream& reader,
+                                      CallSite site) {
+  if (reader.device().OmitsWaitAt(site)) return absl::OkStatus();
   const std::lock_guard lock(table_->mutex);
   FERRY_ASSIGN_OR_RETURN(const WeightHomes homes, HomesUnder(*table_, path));
   FenceSet moves;
@@ -321,7 +323,7 @@ absl::Status WeightTree::RecordStream(absl::string_view path, Stream& reader) {
   return absl::OkStatus();
 }
 
-absl::Status WeightTree::Synchronize() {
+absl::Status WeightTree::Synchronize(CallSite site) {
   FenceSet moves;
   {
     const std::lock_guard lock(table_->mutex);
@@ -329,7 +331,7 @@ absl::Status WeightTree::Synchronize() {
       for (const WeightPart& part : entry.parts) moves.Add(part.home->ready);
     }
   }
-  return moves.Synchronize();
+  return moves.Synchronize(site);
 }
 
 WeightTree::Stats WeightTree::stats() const { return table_->counters->Read(); }

@@ -117,10 +117,11 @@ class WeightTree {
 
   // Declares that `reader` uses the entries, and makes it wait for the moves
   // that bring them. Their memory is then not reused under it.
-  absl::Status RecordStream(absl::string_view path, Stream& reader);
+  absl::Status RecordStream(absl::string_view path, Stream& reader,
+                            CallSite site = CallSite::current());
 
   // Blocks until every move has finished.
-  absl::Status Synchronize();
+  absl::Status Synchronize(CallSite site = CallSite::current());
 
   // Its streamers' figures too. Trees from one Residency report together.
   Stats stats() const;

@@ -75,9 +75,13 @@ TEST_F(CApiWeightsTest, ACompositeIsMovedStreamedReplacedAndFreed) {
   EXPECT_EQ(names->text, std::string("b\0m.q\0", 6));
   FerryStringDestroy(names);
 
+  Delay(stream());
   FERRY_ASSERT_OK(
       ToStatus(FerryWeightTreeMove(tree, "m", FERRY_PINNED, &stream_, false)));
   FERRY_ASSERT_OK(ToStatus(FerryWeightTreeSynchronize(tree)));
+  FERRY_ASSERT_OK(ToStatus(FerryWeightTreeGet(tree, "b", "", &out_)));
+  EXPECT_EQ(*out_->tensor.data<uint8_t>(), 1);
+  FerryTensorDestroy(out_);
   FERRY_EXPECT_ERROR(ToStatus(FerryWeightTreeGetResident(tree, "b", "", &out_)),
                      kFailedPrecondition, "not resident");
 
