@@ -218,7 +218,7 @@ MemoryBuffer::~MemoryBuffer() = default;
 absl::StatusOr<BufferView> MemoryBuffer::Allocate(
     absl::Span<const int64_t> shape, Stream& stream) {
   FERRY_ASSIGN_OR_RETURN(State::Claim claim, state_->Take(shape, stream));
-  const absl::Status status = claim.host_after.Synchronize();
+  absl::Status status = claim.host_after.Synchronize();
   if (!status.ok()) {
     state_->GiveBack(claim);
     return status;
