@@ -99,9 +99,11 @@ def build_tests() -> list[Path]:
     )
     labels = query.stdout.split()
     flags = os.environ.get("FERRY_BAZEL_FLAGS", "").split()
+    flags.append("--skip_incompatible_explicit_targets")  # Those that need LibTorch, say.
     if query.returncode or subprocess.call([bazel, "build", *flags, *labels], cwd=ROOT):
         raise CheckError("the tests do not build")
-    return [ROOT / "bazel-bin" / label.removeprefix("//").replace(":", "/") for label in labels]
+    paths = (ROOT / "bazel-bin" / label.removeprefix("//").replace(":", "/") for label in labels)
+    return [path for path in paths if path.exists()]
 
 
 def run_test(program: Path, cases: str, omit: str | None = None) -> tuple[bool, str]:
