@@ -37,10 +37,25 @@ absl::Status RefuseCapture(const Stream& stream) {
 
 Payload& Of(Entry& entry) { return static_cast<Payload&>(entry); }
 
+// One piece of pinned memory. Coding is optional, so at the pinned limit this
+// gives up rather than wait for the device.
+absl::StatusOr<PinnedPool::Scattered> AllocateSpill(PinnedPool& pool,
+                                                    size_t size) {
+  const PinnedPool::Stats stats = pool.stats();
+  if (size + PinnedPool::kAlignment <=
+      stats.limit_bytes - stats.reserved_bytes) {
+    return pool.AllocateForStreams(size);
+  }
+  absl::StatusOr<PinnedPool::Scattered> block = pool.AllocateScattered(size);
+  if (!block.ok() || block->pieces.size() == 1) return block;
+  return absl::ResourceExhaustedError("no pinned block holds a spill");
+}
+
 }  // namespace
 
 void Payload::Hold(Storage storage, Stream& stream) {
   bytes = std::move(storage);
+  address = bytes.data();
   span_at = span_offset;
   fetched = Fence();
   writer = stream.shared_from_this();
@@ -82,9 +97,10 @@ absl::StatusOr<Fence> DeviceMover::RunCodec(
 absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
-  FERRY_ASSIGN_OR_RETURN(PinnedPool::Scattered host,
-                         engine_.pinned_pool().AllocateForStreams(SpillSize(
-                             entry.dtype, entry.span_size, capacity)));
+  FERRY_ASSIGN_OR_RETURN(
+      PinnedPool::Scattered host,
+      AllocateSpill(engine_.pinned_pool(),
+                    SpillSize(entry.dtype, entry.span_size, capacity)));
   const Storage& spill = host.pieces.front();
   FERRY_ASSIGN_OR_RETURN(Storage primary,
                          engine_.allocator().Allocate(capacity, *stream_));

@@ -39,6 +39,10 @@ struct Entry {
   DType dtype = DType::kBytes;
   Placement placement = Placement::kAuto;
   bool recomputable = false;
+  // The trainer may still be filling it, so it is not copied while held.
+  bool unfinished = false;
+  // Of the plain bytes. Entries of different identities may share them.
+  const void* address = nullptr;
   uint32_t item = kNoIndex;  // Its place in the plan.
   int busy = 0;              // Calls of Unpack in progress.
 

@@ -60,8 +60,9 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
     const StepProfile::Item& now = seen.items[i];
     const StepProfile::Item& before = outline_.items[i];
     same_sizes &= now.size == before.size;
-    same_details &=
-        now.held == before.held && now.span_size == before.span_size;
+    same_details &= now.held == before.held &&
+                    now.placement == before.placement &&
+                    now.span_size == before.span_size;
   }
   if (same_sizes ? !same_details : timed) Adopt(seen);
 }

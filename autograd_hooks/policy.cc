@@ -1,5 +1,6 @@
 #include "ferry/autograd_hooks/policy.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -167,6 +168,9 @@ absl::Status Policy::Store(Call& call, SavedView& view, Savable savable,
   const absl::Status status = is_new ? StoreNew(call, stored, tensor)
                                      : StoreAgain(call, stored, tensor);
   StepProfile::Item& seen = learner_.tracker().item(item);
+  if (seen.placement == Placement::kAuto) {
+    seen.placement = scopes_.Current().placement;
+  }
   seen.span_offset = stored.span_offset;
   seen.span_size = stored.span_size;
   return status;
@@ -184,6 +188,8 @@ absl::Status Policy::StoreNew(Call& call, Stored& stored,
   const size_t alignment =
       engine_->device().kind() == DeviceKind::kHost ? 16 : Device::kAlignment;
   stored.skew = reinterpret_cast<uintptr_t>(storage.data()) % alignment;
+  stored.seen_begin = tensor.offset();
+  stored.seen_end = tensor.offset() + tensor.span_bytes();
   stored.Cover(tensor.offset(), tensor.span_bytes());
   learner_.AdviseSpan(stored);
   if (engine_->trace() != nullptr) {
@@ -200,23 +206,40 @@ absl::Status Policy::StoreNew(Call& call, Stored& stored,
 
 absl::Status Policy::StoreAgain(Call& call, Stored& stored,
                                 const Tensor& tensor) {
-  if (!stored.Covers(tensor.offset(), tensor.span_bytes())) {
-    const bool untouched =
-        stored.recomputable ||
-        (stored.device == Form::kPlain && stored.host == Form::kNone &&
-         stored.device_size == stored.size);
-    if (untouched) {
-      stored.Cover(tensor.offset(), tensor.span_bytes());
-      stored.span_at = stored.span_offset;
-    } else {
-      // Too little has moved. Taking all of it means this happens only once.
-      scheduler_.Restart(stored);
-      stored.Cover(0, stored.size);
-      call.Discard(std::move(stored.bytes));
-      stored.Hold(tensor.storage(), call.stream());
-      stored.host_pieces.clear();
-      stored.spill.Reset();
-    }
+  const size_t begin = tensor.offset();
+  const size_t end = begin + tensor.span_bytes();
+  // A view apart from all before it may have been written since they were
+  // saved, as in an arena. A framework's identity would have said so.
+  stored.unfinished |= stored.identity.second != kForeign &&
+                       !stored.recomputable &&
+                       (begin >= stored.seen_end || end <= stored.seen_begin);
+  stored.seen_begin = std::min(stored.seen_begin, begin);
+  stored.seen_end = std::max(stored.seen_end, end);
+
+  const Placement placement = scopes_.Current().placement;
+  if (stored.placement == Placement::kAuto && placement != Placement::kAuto) {
+    scheduler_.Place(stored, placement);
+  }
+
+  const bool covered = stored.Covers(begin, end - begin);
+  const bool whole =
+      stored.device == Form::kPlain && stored.device_size == stored.size;
+  const bool copied =
+      !stored.recomputable && (!whole || stored.host != Form::kNone);
+  if ((copied && (!covered || stored.unfinished)) ||
+      (stored.placement == Placement::kKeep && !whole)) {
+    // Taking all of the storage means that no further view can fall outside.
+    scheduler_.Restart(stored);
+    stored.recomputable = false;
+    stored.Cover(0, stored.size);
+    call.Discard(std::move(stored.bytes));
+    stored.Hold(tensor.storage(), call.stream());
+    stored.host_pieces.clear();
+    stored.offloaded = Fence();
+    stored.spill.Reset();
+  } else if (!covered) {
+    stored.Cover(begin, end - begin);
+    stored.span_at = stored.span_offset;
   }
   return scheduler_.SaveAgain(stored);
 }

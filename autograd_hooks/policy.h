@@ -29,6 +29,9 @@ namespace ferry::internal {
 struct Stored : Payload {
   Identity identity;
   size_t handles = 0;
+  // From the first byte of any saved view to the last.
+  size_t seen_begin = 0;
+  size_t seen_end = 0;
   std::shared_ptr<RecipeState> recipe;  // If it is recomputable.
 };
 
@@ -64,7 +67,7 @@ class Policy : public std::enable_shared_from_this<Policy> {
  public:
   Policy(TransferEngine& engine, SavedTensorOptions options);
 
-  absl::StatusOr<std::shared_ptr<SavedView>> Pack(Savable tensor,
+  absl::StatusOr<std::shared_ptr<SavedView>> Pack(Savable savable,
                                                   Stream& stream);
   absl::StatusOr<Tensor> Unpack(const SavedView& view, Stream& stream);
   void Release(const SavedView& view);
@@ -100,7 +103,7 @@ class Policy : public std::enable_shared_from_this<Policy> {
   // Points `view` at the entry for `tensor`, or at the tensor itself.
   static void HoldDirectly(SavedView& view, const Tensor& tensor,
                            Stream& stream);
-  absl::Status Store(Call& call, SavedView& view, Savable tensor,
+  absl::Status Store(Call& call, SavedView& view, Savable savable,
                      uint32_t item);
   absl::Status StoreNew(Call& call, Stored& stored, const Tensor& tensor);
   absl::Status StoreAgain(Call& call, Stored& stored, const Tensor& tensor);

@@ -24,6 +24,10 @@ constexpr uint64_t kNever = std::numeric_limits<uint64_t>::max();
 constexpr size_t kSmallSize = kMiB;
 constexpr size_t kOftenSaved = 4;
 
+// A storage that every step saves, and some step always holds, keeps the times
+// of only so many saves.
+constexpr size_t kMaxSaveTimes = 4096;
+
 enum Rank : uint8_t { kLastResort, kOrdinary, kLeaving, kPlacedLeaving };
 
 }  // namespace
@@ -40,10 +44,11 @@ void Scheduler::SetState(Entry& entry, State state) {
 }
 
 Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
-  if (entry.leaving) {
+  const bool placed = entry.placement == Placement::kOffload && !entry.ahead;
+  if (placed || entry.leaving) {
     // Copies finish in the order in which they start.
-    return {entry.placement == Placement::kOffload ? kPlacedLeaving : kLeaving,
-            kNever - entry.copy_serial, entry.serial};
+    return {placed ? kPlacedLeaving : kLeaving, kNever - entry.copy_serial,
+            entry.serial};
   }
   const bool stays =
       entry.size < kSmallSize ||
@@ -76,9 +81,9 @@ void Scheduler::Account(Entry& entry, bool add) {
     const bool placed = entry.placement == Placement::kOffload;
     count(managed_bytes_, entry.device_size);
     if (entry.ahead) count(ahead_bytes_, entry.device_size);
-    if (placed && entry.ahead) count(placed_ahead_bytes_, entry.device_size);
-    if (placed && entry.leaving) {
-      count(placed_leaving_bytes_, entry.device_size);
+    if (placed) {
+      count(entry.ahead ? placed_ahead_bytes_ : placed_leaving_bytes_,
+            entry.device_size);
     }
     if (placed ||
         (entry.placement == Placement::kAuto && budget_ != kUnlimited)) {
@@ -113,9 +118,18 @@ uint64_t Scheduler::NextUse(const Entry& entry) const {
 
 bool Scheduler::WantsEarlyCopy(const Entry& entry) const {
   const Plan::Item* advice = Advice(entry);
-  return advice != nullptr && advice->offload &&
+  return advice != nullptr && advice->offload && !entry.unfinished &&
          entry.placement == Placement::kAuto && !entry.recomputable &&
          entry.state == State::kManaged && entry.host == Form::kNone;
+}
+
+bool Scheduler::HeldByTrainer(const Entry& entry) const {
+  // Two entries with the same bytes would each take the other for the trainer.
+  const auto twin = [&](const Entry* other) {
+    return other != &entry && other->device == Form::kPlain &&
+           other->address != nullptr && other->address == entry.address;
+  };
+  return mover_.HeldElsewhere(entry) && std::ranges::none_of(borrowed_, twin);
 }
 
 void Scheduler::SetPlan(std::shared_ptr<const Plan> plan) {
@@ -174,7 +188,12 @@ absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
 absl::Status Scheduler::SaveAgain(Entry& entry) {
   ReclaimBorrowed();
   Change(entry, [&] {
-    entry.save_times.push_back(++serial_);
+    auto& times = entry.save_times;
+    if (times.size() == kMaxSaveTimes) {
+      times.erase(times.begin(), times.begin() + kMaxSaveTimes / 2);
+      entry.uses -= std::min<uint32_t>(entry.uses, kMaxSaveTimes / 2);
+    }
+    times.push_back(++serial_);
     entry.next_use = NextUse(entry);
   });
   return Admit(entry);
@@ -190,11 +209,10 @@ absl::Status Scheduler::Admit(Entry& entry) {
   overdue_.clear();
   FERRY_RETURN_IF_ERROR(status);
 
+  const bool placed = entry.placement == Placement::kOffload;
+  if (placed) window_ = std::max(window_, 2 * entry.size);
   if (entry.state == State::kManaged) {
-    if (entry.placement == Placement::kOffload) {
-      window_ = std::max(window_, 2 * entry.size);
-      FERRY_RETURN_IF_ERROR(StartCopy(entry));
-    }
+    if (placed && !entry.unfinished) FERRY_RETURN_IF_ERROR(StartCopy(entry));
     if (entry.device_size > budget_ && entry.placement != Placement::kKeep) {
       FERRY_RETURN_IF_ERROR(Evict(entry, true));
     }
@@ -213,6 +231,10 @@ void Scheduler::Restart(Entry& entry) {
   });
 }
 
+void Scheduler::Place(Entry& entry, Placement placement) {
+  Change(entry, [&] { entry.placement = placement; });
+}
+
 void Scheduler::Recomputed(Entry& entry) {
   Change(entry, [&] {
     entry.state = State::kManaged;
@@ -223,6 +245,7 @@ void Scheduler::Recomputed(Entry& entry) {
 }
 
 absl::Status Scheduler::PrepareUse(Entry& entry) {
+  overdue_.clear();
   if (entry.state != State::kAway) {
     Change(entry, [&] {
       entry.state = State::kInUse;
@@ -270,7 +293,7 @@ void Scheduler::ReclaimBorrowed() {
     Entry& entry = *borrowed_[i];
     const bool stays = entry.busy > 0 || (entry.state != State::kSaving &&
                                           borrowed_.size() <= kMaxBorrowed &&
-                                          mover_.HeldElsewhere(entry));
+                                          HeldByTrainer(entry));
     if (stays) {
       ++i;
     } else {
@@ -290,13 +313,20 @@ absl::Status Scheduler::Enforce(size_t window, Entry* just_saved) {
 }
 
 absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {
-  FERRY_RETURN_IF_ERROR(StartCopy(entry));
   if (entry.busy > 0) {
     SetState(entry, State::kInUse);
-  } else if (just_saved) {
-    SetState(entry, State::kSaving);
-  } else if (borrowed_.size() < kMaxBorrowed && mover_.HeldElsewhere(entry)) {
+    return absl::OkStatus();
+  }
+  if ((!just_saved || entry.unfinished) && borrowed_.size() < kMaxBorrowed &&
+      HeldByTrainer(entry)) {
+    // The trainer mostly lets go soon, so the copy starts all the same.
+    if (!entry.unfinished) FERRY_RETURN_IF_ERROR(Optional(StartCopy(entry)));
     SetState(entry, State::kLent);
+    return absl::OkStatus();
+  }
+  FERRY_RETURN_IF_ERROR(StartCopy(entry));
+  if (just_saved) {
+    SetState(entry, State::kSaving);
   } else {
     FERRY_RETURN_IF_ERROR(mover_.Drop(entry));
     Change(entry, [&] {

@@ -72,6 +72,9 @@ class Scheduler {
   // Forgets an entry's copies: it is again the whole, plain storage.
   void Restart(Entry& entry);
 
+  // Gives an entry another placement.
+  void Place(Entry& entry, Placement placement);
+
   // Notes that a recomputable entry's plain bytes are on the device again.
   void Recomputed(Entry& entry);
 
@@ -107,6 +110,7 @@ class Scheduler {
   const Plan::Item* Advice(const Entry& entry) const;
   uint64_t NextUse(const Entry& entry) const;
   bool WantsEarlyCopy(const Entry& entry) const;
+  bool HeldByTrainer(const Entry& entry) const;
 
   absl::Status Admit(Entry& entry);
   void ReclaimBorrowed();

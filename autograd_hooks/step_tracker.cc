@@ -14,7 +14,7 @@ namespace {
 using Kind = StepProfile::EventKind;
 
 bool Alike(const StepProfile::Item& a, const StepProfile::Item& b) {
-  return a.dtype == b.dtype && a.placement == b.placement;
+  return a.dtype == b.dtype;
 }
 
 // The first call among `events` from `cursor` on.

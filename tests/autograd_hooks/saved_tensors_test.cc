@@ -89,11 +89,12 @@ TEST_P(SavedTensorsTest, ViewsKeepTheirLayoutAndTheirStorageMovesOnce) {
 
 TEST_P(SavedTensorsTest, ASmallViewMovesOnlyItsSpan) {
   const Bytes bytes = Data(kSize);
+  uint64_t identity = 1;
   const auto save = [&](ToyTrainer& toy, const Storage& storage, size_t at) {
     const Tensor view =
         ValueOrDie(Tensor::View(storage, DType::kBFloat16, {500}, at));
     return ToyTrainer::Saved{
-        ValueOrDie(toy.policy().Pack(view, stream())),
+        ValueOrDie(toy.policy().Pack({view, identity}, stream())),
         std::make_shared<Bytes>(&bytes[at], &bytes[at + 1000])};
   };
   ToyTrainer one(stream(), Budget(0));
@@ -106,6 +107,7 @@ TEST_P(SavedTensorsTest, ASmallViewMovesOnlyItsSpan) {
   ToyTrainer two(stream(), Budget(0));
   for (int step = 0; step < 2; ++step) {
     Storage storage = two.Make(bytes).storage();
+    ++identity;
     for (const size_t at : {10'002, 60'000, 4}) {
       tape.push_back(save(two, storage, at));
     }
@@ -114,6 +116,70 @@ TEST_P(SavedTensorsTest, ASmallViewMovesOnlyItsSpan) {
     two.Backward(tape);
   }
   EXPECT_EQ(two.stats().offloaded_bytes, 1024 + 2 * kSize);
+}
+
+TEST_P(SavedTensorsTest, ViewsOfAnArenaMayBeWrittenOneAfterAnother) {
+  for (const Compression compression :
+       {Compression::kOff, Compression::kLossless}) {
+    ToyTrainer toy(stream(), Budget(0, compression));
+    for (int step = 0; step < 2; ++step) {
+      Storage arena = toy.Make(Data(4 * kSize)).storage();
+      Tape tape;
+      for (const uint8_t part : {0, 3, 1, 2}) {
+        const Tensor view = ValueOrDie(
+            Tensor::View(arena, DType::kBFloat16, {kSize / 2}, part * kSize));
+        // A copy in flight may read these bytes, and is then not used.
+        FERRY_ASSERT_OK(stream().WaitFor(ValueOrDie(arena.RecordedUses())));
+        FERRY_ASSERT_OK(stream().Fill(view.data(), part + 1, kSize));
+        tape.push_back({ValueOrDie(toy.policy().Pack(view, stream())),
+                        std::make_shared<Bytes>(kSize, std::byte(part + 1))});
+      }
+      arena.Reset();
+      FERRY_ASSERT_OK(toy.policy().Settle(stream()));
+      EXPECT_EQ(toy.stats().retained_bytes, 0);
+      toy.Backward(tape);
+    }
+  }
+}
+
+TEST_P(SavedTensorsTest, TwoIdentitiesOfOneStorageDoNotKeepEachOther) {
+  ToyTrainer toy(stream(), Budget(0));
+  std::vector<SavedTensor> handles;
+  {
+    const Tensor tensor = toy.Make(Data(kSize));
+    for (const uint64_t identity : {1, 2, 3}) {
+      handles.push_back(
+          ValueOrDie(toy.policy().Pack({tensor, identity}, stream())));
+    }
+  }
+  FERRY_ASSERT_OK(toy.policy().Settle(stream()));
+  EXPECT_EQ(toy.engine().allocator().stats().live_bytes, 0);
+}
+
+TEST_P(SavedTensorsTest, ALaterSaveCanPinAStorageDown) {
+  ToyTrainer toy(stream(), Budget(0, Compression::kLossless));
+  for (int step = 0; step < 3; ++step) {
+    const auto bytes = std::make_shared<const Bytes>(Data(kSize));
+    Tensor tensor = toy.Make(*bytes);
+    Tape tape = {{ValueOrDie(toy.policy().Pack(tensor, stream())), bytes}};
+    const SavedTensors::Scope scope(toy.policy(), "", Placement::kKeep);
+    tape.push_back({ValueOrDie(toy.policy().Pack(tensor, stream())), bytes});
+    tensor = Tensor();
+    FERRY_ASSERT_OK(toy.policy().Settle(stream()));
+    EXPECT_EQ(toy.stats().retained_bytes, kSize);
+    toy.Backward(tape);
+  }
+  EXPECT_EQ(toy.stats().planned_steps, 2);
+}
+
+TEST_P(SavedTensorsTest, PlacedOffloadLeavesAgainAfterItsUse) {
+  ToyTrainer toy(stream(), Budget(kUnlimited));
+  const SavedTensors::Scope scope(toy.policy(), "", Placement::kOffload);
+  const Tape tape = toy.Forward(10, kSize);
+  for (size_t i = tape.size(); i-- > 0;) toy.Use(tape[i]);
+  EXPECT_LE(toy.peak_memory(), 4 * kSize);
+  FERRY_ASSERT_OK(toy.policy().Settle(stream()));
+  EXPECT_EQ(toy.stats().retained_bytes, 0);
 }
 
 TEST_P(SavedTensorsTest, UnpackingAtOnceMakesNoRoundTrip) {
