@@ -55,7 +55,8 @@ Destinations Staging::ReadDestinations(py::handle into, FerryStream* stream) {
   for (const auto [name, tensor] : into.cast<py::dict>()) {
     const char* text = PyUnicode_AsUTF8(name.ptr());
     if (text == nullptr) throw py::error_already_set();
-    result.tensors.push_back(runtime_->WrapDevice(Unpack(tensor), stream));
+    result.tensors.push_back(runtime_->WrapDevice(
+        Unpack(tensor), stream, TorchRuntime::Use::kOnThisStream));
     result.list.push_back({text, result.tensors.back().get()});
   }
   return result;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +20,13 @@ _MAX_FIELDS = 1024
 class _Upload(NamedTuple):
     batch: Any
     tensors: list[torch.Tensor]
-    done: torch.Event | None
+    # The stream that the tensors were allocated on, and the end of their upload on another.
+    owner: torch.Stream | None = None
+    done: torch.Event | None = None
+
+
+def _field_name(key: tuple[torch.dtype, int]) -> str:
+    return f"{key[0]} #{key[1]}"
 
 
 class _Ring:
@@ -33,7 +39,7 @@ class _Ring:
         self._sizes: dict[torch.dtype, list[int]] = {}
         self._positions: dict[tuple[torch.dtype, int], int] = {}
 
-    def upload(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def upload(self, tensors: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
         counts: dict[torch.dtype, int] = {}
         keys = []
         for tensor in tensors:
@@ -43,13 +49,13 @@ class _Ring:
             self._make_room(tensor.dtype, index, tensor.numel())
         if self._staging is None and sum(map(len, self._sizes.values())) > _MAX_FIELDS:
             self._sizes.clear()
-            return self.upload(tensors)
+            self.upload(tensors, targets)
+            return
         staging = self._staging or self._create()
         fields: list[torch.Tensor | None] = [None] * len(self._positions)
         for key, tensor in zip(keys, tensors, strict=True):
             fields[self._positions[key]] = tensor
-        uploaded = staging.upload(tuple(fields), None)
-        return [uploaded[self._positions[key]] for key in keys]
+        staging.upload(tuple(fields), dict(zip(map(_field_name, keys), targets, strict=True)))
 
     def _make_room(self, dtype: torch.dtype, index: int, size: int) -> None:
         sizes = self._sizes.setdefault(dtype, [])
@@ -64,7 +70,7 @@ class _Ring:
     def _create(self) -> _C.Staging:
         keys = [(dtype, i) for dtype, sizes in self._sizes.items() for i in range(len(sizes))]
         self._positions = {key: position for position, key in enumerate(keys)}
-        fields = [(f"{dtype} #{i}", dtype, self._sizes[dtype][i]) for dtype, i in keys]
+        fields = [(_field_name((dtype, i)), dtype, self._sizes[dtype][i]) for dtype, i in keys]
         self._staging = _C.Staging(self._runtime, fields, self._slots)
         return self._staging
 
@@ -78,17 +84,19 @@ def _can_stage(tensor: torch.Tensor) -> bool:
     )
 
 
-def _dimension_order(tensor: torch.Tensor) -> list[int] | None:
-    """The order that makes a channels-last tensor contiguous, so that it keeps its format."""
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    wanted = formats.get(tensor.dim())
-    if wanted is None or tensor.is_contiguous() or not tensor.is_contiguous(memory_format=wanted):
-        return None
-    return [0, *range(2, tensor.dim()), 1]
+def _as_stored(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`tensor` with its dimensions in the order in which those of the dense `like` are stored."""
+    if like.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
 
 
 class _Uploader:
-    """Uploads on a stream of its own, so that the copy runs beside the step before."""
+    """Uploads on a stream of its own, so that the copy runs beside the step before.
+
+    The targets are allocated on the consumer's stream, and so need no record_stream. With it, a
+    forked DataLoader worker would abort if its garbage collector freed an inherited batch.
+    """
 
     def __init__(self, runtime: _C.Runtime, device: torch.device, ahead: int) -> None:
         self._runtime, self._device, self._slots = runtime, device, ahead + _SPARE_SLOTS
@@ -96,56 +104,73 @@ class _Uploader:
         self._stream = torch.Stream(device) if device.type == "cuda" and ahead > 0 else None
 
     def start(self, batch: Any) -> _Upload:
-        host = [tensor for tensor in _tree.tensors(batch) if _can_stage(tensor)]
-        with self._stream or contextlib.nullcontext():
-            tensors = self._upload(host)
-        uploaded = iter(tensors)
+        sources: list[torch.Tensor] = []
+        targets: list[torch.Tensor] = []
 
         def replace(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            return next(uploaded) if _can_stage(leaf) else leaf.to(self._device)
+            if not _can_stage(leaf):
+                return leaf.to(self._device)
+            target = torch.empty_like(leaf, device=self._device)
+            sources.append(_as_stored(leaf, target))
+            targets.append(_as_stored(target, target))
+            return target
 
-        done = None if self._stream is None else self._stream.record_event()
-        return _Upload(_tree.map_leaves(replace, batch), tensors, done)
+        batch = _tree.map_leaves(replace, batch)
+        if self._stream is None:
+            self._upload(sources, targets)
+            return _Upload(batch, targets)
+        owner = torch.accelerator.current_stream(self._device)
+        self._stream.wait_stream(owner)
+        try:
+            with self._stream:
+                self._upload(sources, targets)
+        except BaseException:
+            owner.wait_stream(self._stream)
+            raise
+        return _Upload(batch, targets, owner, self._stream.record_event())
 
-    def _upload(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        orders = [_dimension_order(tensor) for tensor in tensors]
-        dense = [t if o is None else t.permute(o) for t, o in zip(tensors, orders, strict=True)]
-        uploaded = []
-        for ring, start in enumerate(range(0, len(dense), _MAX_FIELDS)):
+    def _upload(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+        for ring, start in enumerate(range(0, len(sources), _MAX_FIELDS)):
             if ring == len(self._rings):
                 self._rings.append(_Ring(self._runtime, self._slots))
-            uploaded += self._rings[ring].upload(dense[start : start + _MAX_FIELDS])
-        return [t if o is None else t.movedim(-1, 1) for t, o in zip(uploaded, orders, strict=True)]
+            part = slice(start, start + _MAX_FIELDS)
+            self._rings[ring].upload(sources[part], targets[part])
 
     def finish(self, upload: _Upload) -> Any:
-        if upload.done is not None:
+        """Returns the batch, which may now be used on the current stream, or dropped."""
+        if upload.owner is not None and upload.done is not None:
+            upload.owner.wait_event(upload.done)
             consumer = torch.accelerator.current_stream(self._device)
-            consumer.wait_event(upload.done)
-            for tensor in upload.tensors:
-                tensor.record_stream(consumer)
+            if consumer != upload.owner:
+                consumer.wait_stream(upload.owner)
+                for tensor in upload.tensors:
+                    tensor.record_stream(consumer)
         return upload.batch
 
 
 def on_device(
     runtime: _C.Runtime, device: torch.device, source: Iterator[Any], ahead: int
 ) -> Iterator[Any]:
-    uploader = _Uploader(runtime, device, ahead)
+    uploader, process = _Uploader(runtime, device, ahead), os.getpid()
     pending: collections.deque[_Upload] = collections.deque()
-    failure = None
-    while True:
-        try:
-            pending.append(uploader.start(next(source)))
-        except StopIteration:
-            break
-        except Exception as error:
-            # It is raised where a plain loop would meet it: after the batches before it.
-            failure = error
-            break
-        if len(pending) > ahead:
+    try:
+        while True:
+            try:
+                pending.append(uploader.start(next(source)))
+            except StopIteration:
+                break
+            except Exception:
+                # It is raised where a plain loop would meet it: after the batches before it.
+                while pending:
+                    yield uploader.finish(pending.popleft())
+                raise
+            if len(pending) > ahead:
+                yield uploader.finish(pending.popleft())
+        while pending:
             yield uploader.finish(pending.popleft())
-    while pending:
-        yield uploader.finish(pending.popleft())
-    if failure is not None:
-        raise failure
+    finally:
+        # A loop that ends early drops batches that are still being written.
+        while pending and os.getpid() == process:
+            uploader.finish(pending.popleft())

@@ -83,19 +83,19 @@ def test_ctrl_c_interrupts_a_step_and_training_can_go_on(tmp_path):
 def test_a_forked_worker_may_drop_all_it_inherited_and_is_refused_its_use(tmp_path):
     source = """
         expected = torch.autograd.grad(forward(), x)[0]
-        inherited = [forward(), rt.to_host(x), rt.to_host(x).wait()]
+        inherited = [forward(), rt.to_host(x), rt.to_host(x).wait(), next(batches)]
 
         class Data(torch.utils.data.Dataset):
             def __len__(self):
                 return 2
 
             def __getitem__(self, index):
-                global rt, readback
+                global rt, readback, batches
                 try:
                     readback.wait()
                 except ferry.Error as error:
                     inherited.clear()
-                    rt = readback = None
+                    rt = readback = batches = None
                     gc.collect()
                     return str(error)
 
@@ -142,9 +142,11 @@ def test_the_benchmark_measures_checks_and_draws(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 1 and "GRADIENTS DIFFER" in result.stdout, result.stderr
+    assert result.returncode == 0 and "GRADIENTS DIFFER" in result.stdout, result.stderr
     (workload,) = json.loads((tmp_path / "r.json").read_text())["workloads"]
     rows = {row["variant"]: row for row in workload["variants"]}
+    # It makes strided tensors dense, which on a GPU changes the kernels that backward runs.
+    assert rows.pop("save_on_cpu")["time"] > 0
     assert [name for name, row in rows.items() if not row["gradients_equal"]] == ["peers:lossy"]
     varying = rows["ferry=0.25+varying"]
     assert 0 < varying["stats"]["saved_tensors"]["peak_device_bytes"] <= varying["budget_bytes"]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_batches_keep_their_structure_while_it_changes(rt, ahead):
         assert {tensor.device for tensor in [*actual, batch["extra"]["sparse"]]} == {rt.device}
         assert batch["sample"].image.is_contiguous(memory_format=torch.channels_last)
         assert batch["sample"].name == f"n{i}"
+    torch.save(batches[-1], io.BytesIO())
 
 
 def test_batches_are_intact_for_a_slow_consumer_and_a_source_that_reuses_its_tensor(rt):
@@ -113,6 +115,28 @@ def test_batches_are_intact_for_a_slow_consumer_and_a_source_that_reuses_its_ten
         delay(rt.device, 5)
         sums.append(batch.double().mean())
     assert torch.stack(sums).tolist() == list(range(12))
+
+
+def test_a_loop_that_ends_early_leaves_no_upload_over_reused_memory(rt):
+    for _ in range(3):
+        delay(rt.device)
+        next(rt.batches([torch.ones(1 << 23)] * 3, ahead=2))
+        reused = [torch.zeros(1 << 23, device=rt.device) for _ in range(3)]
+        torch.get_device_module(rt.device).synchronize()
+        assert not any(tensor.any() for tensor in reused)
+        del reused
+
+
+@pytest.mark.gpu
+def test_batches_follow_a_consumer_that_changes_streams(rt):
+    batches, means = rt.batches(torch.full((1 << 22,), float(i)) for i in range(8)), []
+    for stream in [torch.cuda.Stream(), torch.cuda.current_stream()] * 4:
+        with torch.cuda.stream(stream):
+            batch = next(batches)
+            delay(rt.device, 5)
+            means.append(batch.double().mean())
+    torch.cuda.synchronize()
+    assert torch.stack(means).tolist() == list(range(8))
 
 
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(rt):
