@@ -62,15 +62,22 @@ void InstallEngine() {
   torch::autograd::set_default_engine_stub(HookedEngine::Get);
 }
 
+std::vector<const at::TensorBase*> AddressesOf(
+    const std::vector<at::Tensor>& tensors) {
+  std::vector<const at::TensorBase*> addresses;
+  addresses.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) addresses.push_back(&tensor);
+  return addresses;
+}
+
 }  // namespace
 
 SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<Policy> policy,
                                      const std::vector<at::Tensor>& resident)
-    : saver_(std::move(policy)),
+    : saver_(std::move(policy), AddressesOf(resident)),
       outer_(active_saver),
       exceptions_(std::uncaught_exceptions()) {
   InstallEngine();
-  for (const at::Tensor& tensor : resident) saver_.AddResident(tensor);
   active_saver = &saver_;
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -10,7 +11,6 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -92,6 +92,8 @@ class HeldTensor final : public Saved {
     return tensor_;
   }
 
+  bool placed() const override { return false; }
+
  private:
   at::TensorBase tensor_;
   VersionWatch watch_;
@@ -121,8 +123,9 @@ class PlacedTensor final : public Saved {
         runtime_->ToTorch(TensorHandle(unpacked).get(), dtype_);
     // Whoever still holds the storage can write to it without raising its
     // version, as batch norm does, and without hooks backward would see that.
-    if (auto original = original_.lock();
-        original && original.get() != StorageOf(tensor)) {
+    if (auto original = original_._unsafe_get_target() == StorageOf(tensor)
+                            ? nullptr
+                            : original_.lock()) {
       c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
       impl.set_storage_keep_dtype(std::move(original));
       impl.set_storage_offset(offset_);
@@ -130,6 +133,8 @@ class PlacedTensor final : public Saved {
     watch_.ShareWith(tensor);
     return tensor;
   }
+
+  bool placed() const override { return true; }
 
  private:
   std::shared_ptr<TorchRuntime> runtime_;
@@ -141,8 +146,11 @@ class PlacedTensor final : public Saved {
   c10::ScalarType dtype_;
 };
 
-bool IsTrainableLeaf(const at::TensorBase& tensor) {
-  return tensor.requires_grad() && tensor.is_leaf();
+// The graph holds such a tensor anyway, so moving it would free nothing.
+bool IsTrainableLeafOrItsView(const at::TensorBase& tensor) {
+  const at::TensorBase& base = BaseOf(tensor);
+  if (base.requires_grad()) return base.is_leaf();
+  return &base != &tensor && tensor.requires_grad() && tensor.is_leaf();
 }
 
 // A recipe whose results may yet be saved. Holding it holds its inputs.
@@ -242,6 +250,7 @@ struct Saver::State {
   // Most results die soon after they are made, so it looks at the latest
   // recipes each time and at all of them when their number has doubled.
   void DropSpentRecipes() {
+    if (!has_recipes.load(std::memory_order_relaxed)) return;
     std::vector<OpenRecipe> spent;  // Destroyed after the lock is released.
     const std::lock_guard lock(mutex);
     const bool all = recipes.size() >= sweep_size;
@@ -261,35 +270,37 @@ struct Saver::State {
   }
 
   std::shared_ptr<Policy> policy;
-  std::unordered_map<const c10::StorageImpl*, WeakStorage> resident;
+  std::vector<WeakStorage> resident;  // In the order of their addresses.
 
+  std::atomic<bool> has_recipes = false;
   std::mutex mutex;
   std::vector<OpenRecipe> recipes;
   size_t sweep_size = kRecentRecipes;
 };
 
-Saver::Saver(std::shared_ptr<Policy> policy)
+Saver::Saver(std::shared_ptr<Policy> policy,
+             const std::vector<const at::TensorBase*>& resident)
     : state_(std::make_unique<State>()) {
   state_->policy = std::move(policy);
+  state_->resident.reserve(resident.size());
+  for (const at::TensorBase* tensor : resident) {
+    if (IsPlain(*tensor)) state_->resident.push_back(WeakStorageOf(*tensor));
+  }
+  std::ranges::sort(state_->resident, {}, &WeakStorage::_unsafe_get_target);
 }
 
 Saver::~Saver() = default;
-
-void Saver::AddResident(const at::TensorBase& tensor) {
-  if (!IsPlain(tensor)) return;
-  state_->resident.try_emplace(StorageOf(tensor), WeakStorageOf(tensor));
-}
 
 Role Saver::RoleOf(const at::TensorBase& tensor) const {
   if (!IsPlain(tensor) || !state_->policy->runtime()->IsOnDevice(tensor) ||
       tensor.numel() == 0) {
     return Role::kForeign;
   }
-  // The graph holds a trainable leaf anyway, so moving it would free nothing.
-  const bool resident = state_->resident.contains(StorageOf(tensor)) ||
-                        IsTrainableLeaf(tensor) ||
-                        IsTrainableLeaf(BaseOf(tensor));
-  if (resident) return Role::kResident;
+  if (std::ranges::binary_search(state_->resident, StorageOf(tensor), {},
+                                 &WeakStorage::_unsafe_get_target) ||
+      IsTrainableLeafOrItsView(tensor)) {
+    return Role::kResident;
+  }
   // FSDP and its kin empty a storage and fill it again before backward.
   return tensor.storage().nbytes() == 0 ? Role::kForeign : Role::kActivation;
 }
@@ -407,6 +418,7 @@ void Recording::Finish() {
   Saver::State& saver = *state_->saver->state_;
   const std::lock_guard lock(saver.mutex);
   saver.recipes.push_back(std::move(state_->open));
+  saver.has_recipes = true;
 }
 
 }  // namespace ferry::pytorch

@@ -45,6 +45,10 @@ class Saved {
   // The tensor, for work on the current stream. Throws if it has been modified
   // in place, as autograd does when it has no hooks.
   virtual at::TensorBase Unpack() const = 0;
+
+  // Whether the policy has it. If not, unpacking and destroying it take none of
+  // Ferry's locks, and nor did packing it.
+  virtual bool placed() const = 0;
 };
 
 // What becomes of a saved tensor.
@@ -57,15 +61,13 @@ enum class Role {
 // The tensor that `tensor` is a view of, or else itself.
 const at::TensorBase& BaseOf(const at::TensorBase& tensor);
 
-// The saves of one forward pass, or of several. Thread-safe once the resident
-// tensors have been added.
+// The saves of one forward pass, or of several. Thread-safe.
 class Saver {
  public:
-  explicit Saver(std::shared_ptr<Policy> policy);
+  // Leaves that require a gradient, and their views, need not be in `resident`.
+  Saver(std::shared_ptr<Policy> policy,
+        const std::vector<const at::TensorBase*>& resident);
   ~Saver();
-
-  // Leaves that require a gradient, and their views, are resident without this.
-  void AddResident(const at::TensorBase& tensor);
 
   Role RoleOf(const at::TensorBase& tensor) const;
   std::unique_ptr<Saved> Pack(const at::TensorBase& tensor, Role role);

@@ -53,6 +53,8 @@ class Measurement:
     peak_reserved_bytes: int = 0
     pinned_bytes: int = 0
     time: float | None = None
+    # The standard error of that median, were the noise Gaussian.
+    time_error: float = 0.0
     saved: float | None = None
     saved_reserved: float | None = None
     gradients_equal: bool | None = None
@@ -87,6 +89,7 @@ class Comparison:
     def __init__(self, workload: Workload, args: argparse.Namespace) -> None:
         self.workload, self.args = workload, args
         self.on_gpu = workload.device.type == "cuda"
+        self.turns = args.rounds * RECIPES[workload.name].turns_per_round
         self.activation_bytes = sum(t.untyped_storage().nbytes() for t in workload.activations())
         self._references: dict[int | None, list[torch.Tensor | None]] = {}
 
@@ -133,7 +136,7 @@ class Comparison:
 
     def meet_lengths(self, baseline: Variant) -> None:
         """Runs every length once. The first variant to meet one would pay to choose its kernels."""
-        for number in range(1 + self.args.rounds * RECIPES[self.workload.name].steps_per_turn):
+        for number in range(1 + self.turns * RECIPES[self.workload.name].steps_per_turn):
             self.step(baseline, number)
 
     def reset_peaks(self, variant: Variant) -> None:
@@ -202,7 +205,7 @@ class Comparison:
                     self.meet_lengths(made[spec])
                 with made[spec].applied():
                     self.warm_up(made[spec], result)
-        for number in range(self.args.rounds):
+        for number in range(self.turns):
             # A card at its power limit runs faster after a rest, so the order alternates.
             for variant, result in list(working())[:: -1 if number % 2 else 1]:
                 with noting_failure(result), variant.applied():
@@ -220,7 +223,10 @@ class Comparison:
 
     def relate(self, result: Measurement, base: Measurement) -> None:
         pairs = zip(result.step_ms, base.step_ms, strict=True)
-        result.time = statistics.median(own / plain for own, plain in pairs)
+        ratios = [own / plain for own, plain in pairs]
+        result.time = statistics.median(ratios)
+        if len(ratios) > 1:
+            result.time_error = 1.25 * statistics.stdev(ratios) / len(ratios) ** 0.5
         if self.on_gpu:
             allocated = base.peak_allocated_bytes - result.peak_allocated_bytes
             reserved = base.peak_reserved_bytes - result.peak_reserved_bytes
@@ -243,7 +249,8 @@ def describe(result: Measurement) -> str:
         )
     verdict = {True: "equal", False: "GRADIENTS DIFFER", None: ""}[result.gradients_equal]
     return (
-        f"  {result.variant:44s} {result.time:5.3f}x {statistics.median(result.step_ms):7.1f} ms "
+        f"  {result.variant:44s} {result.time:5.3f}x +-{result.time_error:5.3f} "
+        f"{statistics.median(result.step_ms):7.1f} ms "
         f"(host {statistics.median(result.host_ms):5.1f}, first {result.warmup_ms[0]:5.0f})  "
         f"{memory}pinned {result.pinned_bytes / 1e9:5.2f} GB  {verdict}"
     )
@@ -266,7 +273,7 @@ def parse_arguments() -> argparse.Namespace:
         help="adds a peer. At each step it is called for a context manager, with as many of the "
         "parameters and the budget in bytes as it takes",
     )
-    add("--rounds", type=int, default=4, help="turns that each variant takes")
+    add("--rounds", type=int, default=4, help="turns of each variant; five times as many on G")
     add("--warmup", type=int, default=4, help="earlier steps, from which Ferry learns")
     add("--group", type=int, default=6, help="variants that take turns, and so pin memory, at once")
     add("--training-steps", type=int, help="overrides how long the models are trained first")
@@ -324,7 +331,9 @@ def main() -> None:
             for result in comparison.run_group(specs[start : start + args.group]):
                 print(describe(result), flush=True)
                 rows.append(dataclasses.asdict(result))
-                failed |= result.error is not None or result.gradients_equal is False
+                # A peer's differing gradients are a finding. Ferry's are a failure.
+                wrong = result.family.startswith("ferry") and result.gradients_equal is False
+                failed |= wrong or result.error is not None
             args.json.write_text(json.dumps(report))
         del comparison
         gc.collect()

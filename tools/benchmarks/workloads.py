@@ -22,7 +22,8 @@ class Recipe:
     training_steps: int
     training_batch: tuple[int, int] = (8, 1024)
     dtype: torch.dtype = torch.bfloat16
-    # Measured steps in each turn of a variant. Short steps are noisier.
+    # A step that is bound by the host is noisy, so it gets many short turns.
+    turns_per_round: int = 1
     steps_per_turn: int = 1
 
 
@@ -68,7 +69,8 @@ RECIPES = {
         _gpt2,
         batch=(16, 1024),
         training_steps=150,
-        steps_per_turn=4,
+        turns_per_round=5,
+        steps_per_turn=3,
     ),
     "tiny": Recipe(
         "4 small Llama layers, 2 x 64 tokens, fp32",

@@ -34,12 +34,20 @@ std::shared_ptr<T> MakeWithoutGil(Args&&... args) {
   return {new T(std::forward<Args>(args)...), GilFreeDeleter<Delete<T>>()};
 }
 
+// Releasing the GIL costs as much as all else that a weight's save takes.
+using MaybeWithoutGil = std::optional<py::gil_scoped_release>;
+
+void DestroySaved(PyObject* capsule) {
+  auto* saved = static_cast<Saved*>(PyCapsule_GetPointer(capsule, kSavedName));
+  MaybeWithoutGil release;
+  if (saved->placed()) release.emplace();
+  delete saved;
+}
+
 template <typename T>
-py::object ToCapsule(std::unique_ptr<T> object, const char* name) {
-  PyObject* capsule = PyCapsule_New(object.get(), name, [](PyObject* self) {
-    GilFreeDeleter<Delete<T>>()(
-        static_cast<T*>(PyCapsule_GetPointer(self, PyCapsule_GetName(self))));
-  });
+py::object ToCapsule(std::unique_ptr<T> object, const char* name,
+                     PyCapsule_Destructor destroy) {
+  PyObject* capsule = PyCapsule_New(object.get(), name, destroy);
   if (capsule == nullptr) throw py::error_already_set();
   std::ignore = object.release();
   return py::reinterpret_steal<py::object>(capsule);
@@ -67,11 +75,14 @@ PyObject* PackTensor(PyObject* self, PyObject* object) {
     const at::TensorBase& tensor = Unpack(object);
     std::unique_ptr<Saved> saved;
     {
-      const py::gil_scoped_release release;
+      MaybeWithoutGil release;
+      if (role == Role::kActivation) release.emplace();
       if (hook.recording != nullptr) hook.recording->AddResult(tensor, role);
       saved = hook.saver->Pack(tensor, role);
     }
-    return ToCapsule(std::move(saved), kSavedName).release().ptr();
+    return ToCapsule(std::move(saved), kSavedName, DestroySaved)
+        .release()
+        .ptr();
   } catch (...) {
     RaiseCurrentException();
     return nullptr;
@@ -87,7 +98,8 @@ PyObject* UnpackTensor(PyObject* /*self*/, PyObject* packed) {
     const auto& saved =
         *static_cast<Saved*>(PyCapsule_GetPointer(packed, kSavedName));
     {
-      const py::gil_scoped_release release;
+      MaybeWithoutGil release;
+      if (saved.placed()) release.emplace();
       tensor = saved.Unpack();
     }
     return ToPython(std::move(tensor)).release().ptr();
@@ -106,10 +118,15 @@ py::object MakeFunction(PyMethodDef& method, py::handle self) {
   return py::reinterpret_steal<py::object>(function);
 }
 
+void DestroyPackHook(PyObject* capsule) {
+  GilFreeDeleter<Delete<PackHook>>()(
+      static_cast<PackHook*>(PyCapsule_GetPointer(capsule, kHookName)));
+}
+
 py::object MakePackHook(PackHook hook) {
-  return MakeFunction(
-      pack_method,
-      ToCapsule(std::make_unique<PackHook>(std::move(hook)), kHookName));
+  return MakeFunction(pack_method,
+                      ToCapsule(std::make_unique<PackHook>(std::move(hook)),
+                                kHookName, DestroyPackHook));
 }
 
 // The saver behind `hook`, or null if it is not Ferry's or is a recording's.
@@ -163,10 +180,12 @@ void FinishRecording(const PackHook& hook, const py::list& outputs) {
 }
 
 std::shared_ptr<Saver> MakeSaver(std::shared_ptr<Policy> policy,
-                                 const py::iterable& resident) {
-  auto saver = MakeWithoutGil<Saver>(std::move(policy));
-  for (const py::handle tensor : resident) saver->AddResident(Unpack(tensor));
-  return saver;
+                                 const py::list& resident) {
+  std::vector<const at::TensorBase*> tensors;
+  tensors.reserve(resident.size());
+  for (const py::handle tensor : resident) tensors.push_back(&Unpack(tensor));
+  return {new Saver(std::move(policy), tensors),
+          GilFreeDeleter<Delete<Saver>>()};
 }
 
 py::tuple Counts(const Policy& policy) {

@@ -1,6 +1,6 @@
 """The extension module. Its source is in runtime/torch/bindings."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -21,7 +21,7 @@ class Policy:
     def counts(self) -> tuple[int, int, int, int]: ...
 
 class Saver:
-    def __init__(self, policy: Policy, resident: Iterable[torch.Tensor], /) -> None: ...
+    def __init__(self, policy: Policy, resident: list[torch.Tensor], /) -> None: ...
     def pack_hook(self) -> Callable[[torch.Tensor], object]: ...
     def record(
         self,

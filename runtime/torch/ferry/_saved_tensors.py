@@ -23,7 +23,7 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     """
 
     def __init__(self, policy: _C.Policy, resident: Iterable[torch.Tensor]) -> None:
-        self._saver = _C.Saver(policy, resident)
+        self._saver = _C.Saver(policy, list(resident))
         super().__init__(self._saver.pack_hook(), _C.unpack_hook)
 
     def __enter__(self) -> SavedTensors:  # type: ignore[override]
