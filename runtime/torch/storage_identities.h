@@ -58,7 +58,8 @@ class StorageIdentities {
     }
     if (entries_.size() >= sweep_size_) {
       std::erase_if(entries_, [](const auto& entry) {
-        return entry.second.storage.expired();
+        // Each `.data` of a long-lived tensor brings a counter of its own.
+        return entry.second.storage.expired() || entry.second.counter.unique();
       });
       sweep_size_ = std::max(kFirstSweep, 2 * entries_.size());
     }
