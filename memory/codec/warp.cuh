@@ -22,7 +22,6 @@ inline constexpr uint32_t kBlocksPerSm = 8;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 inline constexpr uint32_t kEachByte = 0x01010101;
 inline constexpr uint32_t kEachWord = 0x00010001;
-inline constexpr uint32_t kTopBits = 0x80808080;
 inline constexpr uint32_t kMagnitudes = 0x7fff7fff;
 inline constexpr uint32_t kRunUnits = 2 * kRunWords / kUnit;
 

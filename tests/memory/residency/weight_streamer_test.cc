@@ -131,6 +131,7 @@ TEST_P(WeightStreamerTest, AWeightTiedAcrossGroupsHasOneCopy) {
   auto streamer = Open(2 * kLayerSize + 512);
   EXPECT_EQ(streamer->device_bytes(), 2 * kLayerSize + 512);
   EXPECT_EQ(streamer->device_storages().size(), 3);
+  EXPECT_EQ(streamer->num_groups(), kLayers);
   EXPECT_EQ(Read(Visit(*streamer, 5, Pass::kForward, Name(5, ".tied"))),
             SeededBytes(512, 99));
   Change(*streamer, 0, Name(0, ".tied"), 3);

@@ -242,6 +242,7 @@ TEST_F(CApiTest, APayloadComesWithItsResultOrIsDroppedWithTheHandler) {
   FerryReadbackDestroy(readback);
   EXPECT_EQ(releases, 1);
   EXPECT_EQ(FerryResultTag(result), 10);
+  EXPECT_EQ(FerryResultSize(result), 1);
   EXPECT_EQ(FerryResultPayload(result), &releases);
   EXPECT_EQ(FerryResultTensor(result, 0)->tensor.data<int32_t>()[3], 4);
   FerryResultDestroy(result);
