@@ -19,15 +19,15 @@ constexpr std::array<uint64_t, 4> kEagerness = {0, 1, 4, 12};
 
 }  // namespace
 
-Scheduler::Scheduler(uint64_t seed)
+SimScheduler::SimScheduler(uint64_t seed)
     : random_(seed), eagerness_(kEagerness[seed % kEagerness.size()]) {}
 
-size_t Scheduler::AddLane() {
+size_t SimScheduler::AddLane() {
   lanes_.emplace_back();
   return lanes_.size() - 1;
 }
 
-Epoch Scheduler::Push(size_t lane, Body body, Epoch after) {
+Epoch SimScheduler::Push(size_t lane, Body body, Epoch after) {
   Lane& queue = lanes_[lane];
   queue.pending.push_back({.body = std::move(body), .after = after});
   busy_.insert(lane);
@@ -37,7 +37,7 @@ Epoch Scheduler::Push(size_t lane, Body body, Epoch after) {
   return epoch;
 }
 
-void Scheduler::Hold(size_t lane, bool delay) {
+void SimScheduler::Hold(size_t lane, bool delay) {
   Lane& queue = lanes_[lane];
   const uint64_t tail = queue.run + queue.pending.size();
   if (delay) {
@@ -47,12 +47,12 @@ void Scheduler::Hold(size_t lane, bool delay) {
   }
 }
 
-void Scheduler::Release(size_t lane) {
+void SimScheduler::Release(size_t lane) {
   lanes_[lane].stalled_after = kNever;
   lanes_[lane].delayed_after.clear();
 }
 
-void Scheduler::EndDelays(const VectorClock& needed) {
+void SimScheduler::EndDelays(const VectorClock& needed) {
   for (const size_t index : busy_) {
     auto& delays = lanes_[index].delayed_after;
     while (!delays.empty() && delays.front() < needed.at(index)) {
@@ -61,37 +61,37 @@ void Scheduler::EndDelays(const VectorClock& needed) {
   }
 }
 
-uint64_t Scheduler::Limit(size_t index) const {
+uint64_t SimScheduler::Limit(size_t index) const {
   const Lane& lane = lanes_[index];
   const uint64_t delay =
       lane.delayed_after.empty() ? kNever : lane.delayed_after.front();
   return std::max(lane.run, std::min(lane.stalled_after, delay));
 }
 
-bool Scheduler::IsHeld(const VectorClock& needed) const {
+bool SimScheduler::IsHeld(const VectorClock& needed) const {
   return std::ranges::any_of(
       busy_, [&](size_t index) { return needed.at(index) > Limit(index); });
 }
 
-bool Scheduler::IsStalled(const VectorClock& needed) const {
+bool SimScheduler::IsStalled(const VectorClock& needed) const {
   return std::ranges::any_of(busy_, [&](size_t index) {
     const Lane& lane = lanes_[index];
     return needed.at(index) > std::max(lane.run, lane.stalled_after);
   });
 }
 
-void Scheduler::Run(const VectorClock& needed) {
+void SimScheduler::Run(const VectorClock& needed) {
   EndDelays(needed);
   while (Step(&needed)) {
   }
 }
 
-void Scheduler::RunSome(size_t count) {
+void SimScheduler::RunSome(size_t count) {
   while (count-- > 0 && Step(nullptr)) {
   }
 }
 
-bool Scheduler::Step(const VectorClock* needed) {
+bool SimScheduler::Step(const VectorClock* needed) {
   size_t candidates = 0;
   size_t chosen = 0;
   for (const size_t index : busy_) {
@@ -115,7 +115,7 @@ bool Scheduler::Step(const VectorClock* needed) {
   return true;
 }
 
-void Scheduler::Abandon() {
+void SimScheduler::Abandon() {
   for (const size_t index : busy_) {
     for (Operation& operation : lanes_[index].pending) {
       spent_.push_back(std::move(operation.body));
@@ -126,11 +126,11 @@ void Scheduler::Abandon() {
   pending_ = 0;
 }
 
-std::vector<Scheduler::Body> Scheduler::TakeSpent() {
+std::vector<SimScheduler::Body> SimScheduler::TakeSpent() {
   return std::exchange(spent_, {});
 }
 
-uint64_t Scheduler::Draw(uint64_t bound) {
+uint64_t SimScheduler::Draw(uint64_t bound) {
   // SplitMix64.
   uint64_t z = random_ += 0x9e3779b97f4a7c15;
   z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;

@@ -15,11 +15,11 @@ namespace ferry::internal {
 
 // Holds each lane's queued operations, and runs them in an order that is legal
 // and otherwise drawn from a seed. Thread-compatible.
-class Scheduler {
+class SimScheduler {
  public:
   using Body = std::function<void()>;
 
-  explicit Scheduler(uint64_t seed);
+  explicit SimScheduler(uint64_t seed);
 
   size_t AddLane();
 

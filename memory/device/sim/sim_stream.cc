@@ -116,7 +116,7 @@ void AddRuns(const StridedCopy& copy, bool write, std::vector<Access>& out) {
 }  // namespace
 
 SimStream::SimStream(std::shared_ptr<Device> device, Machine& machine,
-                     Lane& lane, void* handle)
+                     SimLane& lane, void* handle)
     : Stream(std::move(device)),
       machine_(machine),
       lane_(lane),
