@@ -52,6 +52,17 @@ Words CountWords(absl::string_view head) {
   return words;
 }
 
+// Whether every second word is only the sign of a 64-bit number.
+bool LooksLike64Bit(absl::string_view head) {
+  constexpr size_t kMinTokens = 16;  // The rest may be padding.
+  std::array<size_t, 2> used = {};
+  for (size_t i = 0; i < head.size() / 4; ++i) {
+    const auto word = LoadAt<int32_t>(head, 4 * i);
+    used[i % 2] += word != 0 && word != -1;
+  }
+  return used[1] == 0 && used[0] >= kMinTokens;
+}
+
 }  // namespace
 
 absl::Status RefuseContainers(absl::string_view head) {
@@ -99,6 +110,12 @@ absl::Status CheckPlausiblyRaw(absl::string_view head, TokenFormat format) {
         absl::StrCat("it was named as ", TokenFormatName(format),
                      ", but holds ", content, "; name the format ", better));
   };
+  if (LooksLike64Bit(head)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "it was named as ", TokenFormatName(format),
+        ", but holds 64-bit numbers, which no raw format reads; write the "
+        "tokens with numpy.save(path, numpy.fromfile(file, numpy.int64))"));
+  }
   const Words words = CountWords(head);
   if (words.distinct_runs < words.count / 2) return absl::OkStatus();
   if (LooksLikeText(head) && IsUtf8(head) && absl::StrContains(head, ' ')) {

@@ -2,10 +2,12 @@
 
 #include <glob.h>
 #include <sys/stat.h>
+#include <sys/types.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -16,6 +18,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "ferry/loader/byte_source.h"
 #include "ferry/loader/megatron_index.h"
 #include "ferry/loader/shard_reader.h"
@@ -157,11 +160,29 @@ absl::StatusOr<TokenShard> ReadShard(const std::string& path,
   return shard;
 }
 
-}  // namespace
+// For each Megatron pair, by the device and inode of its .bin: how many more
+// times the .bin has been named than the .idx.
+using PairBalances = std::map<std::pair<dev_t, ino_t>, int>;
 
-absl::StatusOr<std::vector<TokenShard>> FindShards(const std::string& pattern,
-                                                   TokenFormat format,
-                                                   size_t limit) {
+// Whether `named` is the other file of a pair that has been taken. A file that
+// is itself named twice counts twice, as in every format.
+bool CompletesPair(const std::string& named, const TokenShard& shard,
+                   PairBalances& balances) {
+  struct stat info = {};
+  if (shard.format != TokenFormat::kMegatron ||
+      stat(shard.path.c_str(), &info) != 0) {
+    return false;
+  }
+  const int step = absl::EndsWith(named, ".bin") ? 1 : -1;
+  int& balance = balances[{info.st_dev, info.st_ino}];
+  balance += step;
+  return balance * step <= 0;
+}
+
+absl::StatusOr<std::vector<TokenShard>> FindShardsOf(const std::string& pattern,
+                                                     TokenFormat format,
+                                                     size_t limit,
+                                                     PairBalances& balances) {
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, Expand(pattern));
   if (paths.size() > limit) {
     return absl::InvalidArgumentError(
@@ -177,6 +198,7 @@ absl::StatusOr<std::vector<TokenShard>> FindShards(const std::string& pattern,
       continue;
     }
     FERRY_ASSIGN_OR_RETURN(TokenShard shard, ReadShard(path, format));
+    if (CompletesPair(path, shard, balances)) continue;
     // Most likely a README that the glob caught.
     if (!shards.empty() && (shard.format == TokenFormat::kText) !=
                                (shards[0].format == TokenFormat::kText)) {
@@ -186,6 +208,21 @@ absl::StatusOr<std::vector<TokenShard>> FindShards(const std::string& pattern,
           "; narrow the glob ", pattern));
     }
     shards.push_back(std::move(shard));
+  }
+  return shards;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<TokenShard>> FindShards(
+    absl::Span<const std::string> patterns, TokenFormat format, size_t limit) {
+  std::vector<TokenShard> shards;
+  PairBalances balances;
+  for (const std::string& pattern : patterns) {
+    FERRY_ASSIGN_OR_RETURN(
+        std::vector<TokenShard> more,
+        FindShardsOf(pattern, format, limit - shards.size(), balances));
+    for (TokenShard& shard : more) shards.push_back(std::move(shard));
   }
   return shards;
 }

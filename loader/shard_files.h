@@ -6,16 +6,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "ferry/loader/token_format.h"
 
 namespace ferry::internal {
 
-// Describes the shards that a path, a Megatron prefix or a glob names, at least
-// one and at most `limit`, in byte order of their paths. A Megatron pair counts
-// once. Errors name the file.
-absl::StatusOr<std::vector<TokenShard>> FindShards(const std::string& pattern,
-                                                   TokenFormat format,
-                                                   size_t limit);
+// Describes the shards that paths, Megatron prefixes or globs name, at most
+// `limit`, with each glob's in byte order of their paths. The two files of a
+// Megatron pair count once, wherever they are named. Errors name the file.
+absl::StatusOr<std::vector<TokenShard>> FindShards(
+    absl::Span<const std::string> patterns, TokenFormat format, size_t limit);
 
 }  // namespace ferry::internal
 

@@ -5,14 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "absl/strings/strip.h"
 #include "absl/types/span.h"
 #include "ferry/loader/permutation.h"
 #include "ferry/loader/shard_files.h"
@@ -22,15 +19,6 @@
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {
-namespace {
-
-// A shell that expands "data*" lists both files of each Megatron pair.
-bool IsIndexOf(absl::string_view index, absl::string_view data) {
-  return absl::ConsumeSuffix(&index, ".idx") &&
-         absl::ConsumeSuffix(&data, ".bin") && index == data;
-}
-
-}  // namespace
 
 absl::StatusOr<std::shared_ptr<const TokenSource>> TokenSource::Open(
     absl::Span<const std::string> patterns, const Options& options) {
@@ -47,24 +35,17 @@ absl::StatusOr<std::shared_ptr<const TokenSource>> TokenSource::Open(
   if (patterns.size() > 1) {
     absl::StrAppend(&source->name_, " and ", patterns.size() - 1, " more");
   }
-  for (size_t i = 0; i < patterns.size(); ++i) {
-    const std::string& pattern = patterns[i];
-    if (i > 0 && IsIndexOf(pattern, patterns[i - 1])) continue;
-    FERRY_ASSIGN_OR_RETURN(
-        std::vector<TokenShard> shards,
-        internal::FindShards(pattern, options.format,
-                             kMaxShards - source->shards_.size()));
-    for (TokenShard& shard : shards) {
-      if (!CheckedAdd(source->tokens_, shard.tokens)) {
-        return absl::InvalidArgumentError(
-            absl::StrCat(shard.path, ": with it there are more than ",
-                         kMaxBytes, " tokens"));
-      }
-      source->tokens_ += shard.tokens;
-      source->fingerprint_ =
-          internal::Mix(source->fingerprint_, shard.fingerprint);
-      source->shards_.push_back(std::move(shard));
+  FERRY_ASSIGN_OR_RETURN(
+      source->shards_,
+      internal::FindShards(patterns, options.format, kMaxShards));
+  for (const TokenShard& shard : source->shards_) {
+    if (!CheckedAdd(source->tokens_, shard.tokens)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          shard.path, ": with it there are more than ", kMaxBytes, " tokens"));
     }
+    source->tokens_ += shard.tokens;
+    source->fingerprint_ =
+        internal::Mix(source->fingerprint_, shard.fingerprint);
   }
   return source;
 }

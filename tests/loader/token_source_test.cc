@@ -189,6 +189,44 @@ TEST_F(TokenSourceTest, RefusesDamagedHeaders) {
   ExpectBad("\x93NUMPY" + Pack({2}, 2) + Pack({-1}, 4), "the limit is");
 }
 
+TEST_F(TokenSourceTest, CountsAPairOnceWhereverItsTwoFilesAreNamed) {
+  for (const int32_t token : {1, 2}) {
+    const std::string prefix = "m" + std::to_string(token);
+    Write(prefix + ".bin", RawBytes({token}, 4));
+    Write(prefix + ".idx", MegatronIndex({1}, 4, 4));
+  }
+  const auto read = [&](std::vector<std::string> names) {
+    for (std::string& name : names) name = Path(name);
+    const auto source = ValueOrDie(TokenSource::Open(names, {}));
+    Tokens tokens(source->tokens());
+    FERRY_EXPECT_OK(source->Read(0, absl::MakeSpan(tokens)));
+    return tokens;
+  };
+  EXPECT_EQ(read({"m1.idx", "m1.bin"}), (Tokens{1}));
+  EXPECT_EQ(read({"m1.bin", "./m1.idx"}), (Tokens{1}));
+  EXPECT_EQ(read({"m1.bin", "m2.bin", "m1.idx", "m2.idx"}), (Tokens{1, 2}));
+  EXPECT_EQ(read({"m2.idx", "m1.bin", "m1.idx", "m2.bin"}), (Tokens{2, 1}));
+  EXPECT_EQ(read({"*.idx", "*.bin"}), (Tokens{1, 2}));
+  // Repeating a name is a way to weight the data.
+  EXPECT_EQ(read({"m1", "m2", "m1"}), (Tokens{1, 2, 1}));
+  EXPECT_EQ(read({"m1.bin", "m1.idx", "m1.bin", "m1.idx"}), (Tokens{1, 1}));
+}
+
+TEST_F(TokenSourceTest, RefusesRaw64BitTokens) {
+  Tokens padded = Realistic(40);
+  padded.resize(1000);
+  Tokens masked = Realistic(1000);
+  masked[3] = -100;
+  for (const Tokens& tokens : {Realistic(1000), padded, masked}) {
+    Tokens words;
+    for (const int32_t token : tokens) {
+      words.insert(words.end(), {token, token < 0 ? -1 : 0});
+    }
+    ExpectBad(RawBytes(words, 4), "holds 64-bit numbers", {kRaw16});
+    ExpectBad(RawBytes(words, 4), "numpy.save", {kRaw32});
+  }
+}
+
 TEST_F(TokenSourceTest, RefusesMislabelledFiles) {
   const Tokens tokens = Realistic(1000);
   ExpectBad(LlmcBytes(tokens), "header of llmc", {kRaw16});
