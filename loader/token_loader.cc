@@ -72,11 +72,9 @@ struct Uploaded {
 class TokenLoader::Impl {
  public:
   Impl(std::shared_ptr<PinnedStaging> staging,
-       const std::shared_ptr<const TokenSource>& source, Options& options)
+       std::shared_ptr<const TokenSource> source, Options& options)
       : staging_(std::move(staging)),
         engine_(staging_->engine()),
-        filler_(source, options.epochs, options.plan.rank,
-                std::move(options.derive)),
         epochs_(options.epochs),
         block_is_open_(options.plan.shuffle_block == 0),
         consumed_{.batch_size = options.batch_size,
@@ -84,7 +82,9 @@ class TokenLoader::Impl {
                   .data_name = source->name(),
                   .data_shards = source->shards().size(),
                   .data_tokens = source->tokens(),
-                  .data_fingerprint = source->fingerprint()} {
+                  .data_fingerprint = source->fingerprint()},
+        filler_(std::move(source), options.epochs, options.plan.rank,
+                std::move(options.derive)) {
     consumed_.plan.rank = 0;
     if (consumed_.plan.shuffle_seed && block_is_open_) {
       consumed_.plan.shuffle_block = options.batch_size.tokens;
@@ -101,6 +101,17 @@ class TokenLoader::Impl {
     thread_.join();
   }
 
+  // A thread cannot join itself. So if `derive` destroys the loader, the thread
+  // takes it over, and frees it once that call has returned.
+  static void Destroy(std::unique_ptr<Impl> impl) {
+    if (impl->thread_.get_id() != std::this_thread::get_id()) return;
+    Impl& self = *impl;
+    const std::scoped_lock lock(self.mutex_);
+    self.stopping_ = true;
+    self.thread_.detach();
+    self.abandoned_ = std::move(impl);
+  }
+
   Device& device() const { return engine_.device(); }
 
   absl::Status StartThread(int prefetch) {
@@ -112,7 +123,10 @@ class TokenLoader::Impl {
                              AllocateLanding(*staging_, *upload_stream_));
       landings_.push_back(std::move(landing));
     }
-    thread_ = std::thread([this] { ReadAhead(); });
+    thread_ = std::thread([this] {
+      ReadAhead();
+      const std::unique_ptr<Impl> self = std::move(abandoned_);
+    });
     return absl::OkStatus();
   }
 
@@ -321,7 +335,6 @@ class TokenLoader::Impl {
 
   const std::shared_ptr<PinnedStaging> staging_;
   TransferEngine& engine_;
-  internal::SlotFiller filler_;  // The thread's, if there is one.
   const uint64_t epochs_;
   const bool block_is_open_;
   std::shared_ptr<Stream> upload_stream_;
@@ -340,10 +353,13 @@ class TokenLoader::Impl {
   uint64_t generation_ = 0;  // Raised when what is being read is not wanted.
   std::optional<int64_t> reading_since_ns_;
 
+  internal::SlotFiller filler_;  // The thread's, if there is one.
+
   Counter batches_;
   Counter tokens_;
   Counter starvations_;
   Counter starved_ns_;
+  std::unique_ptr<Impl> abandoned_;  // The thread's; see Destroy.
   std::thread thread_;
 };
 
@@ -351,7 +367,11 @@ TokenLoader::TokenLoader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 TokenLoader::~TokenLoader() {
   // A forked child has no thread to join, and its locks may be held for good.
-  if (impl_->device().InForkedChild()) std::ignore = impl_.release();
+  if (impl_->device().InForkedChild()) {
+    std::ignore = impl_.release();
+  } else {
+    Impl::Destroy(std::move(impl_));
+  }
 }
 
 absl::StatusOr<std::unique_ptr<TokenLoader>> TokenLoader::Create(
@@ -375,7 +395,8 @@ absl::StatusOr<std::unique_ptr<TokenLoader>> TokenLoader::Create(
   }
   FERRY_RETURN_IF_ERROR(internal::CheckTokenFields(
       staging.schema(), options.plan, options.batch_size));
-  auto impl = std::make_unique<Impl>(staging.Share(), source, options);
+  auto impl =
+      std::make_unique<Impl>(staging.Share(), std::move(source), options);
   if (options.resume) FERRY_RETURN_IF_ERROR(impl->Seek(*options.resume));
   if (options.prefetch > 0) {
     FERRY_RETURN_IF_ERROR(impl->StartThread(options.prefetch));

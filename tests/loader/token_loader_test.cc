@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -198,6 +199,29 @@ TEST_P(TokenLoaderTest, DerivesFieldsAndRetriesABatchWhoseHookFailed) {
   FERRY_EXPECT_ERROR(loader->Next(stream()), kInvalidArgument,
                      "batch 1: no such n-gram");
   EXPECT_EQ(Read(ValueOrDie(loader->Next(stream())).device[3]), (Tokens{7, 9}));
+}
+
+TEST_P(TokenLoaderTest, MayBeDestroyedOnItsOwnThread) {
+  std::promise<std::unique_ptr<TokenLoader>> handed_over;
+  const auto freed = std::make_shared<std::promise<void>>();
+  // The hook alone holds this. It reports when the thread has ended.
+  std::shared_ptr<void> witness(
+      nullptr, [freed](void*) { freed->set_value_at_thread_exit(); });
+  const std::future<void> ended = freed->get_future();
+  int calls = 0;
+  std::future<std::unique_ptr<TokenLoader>> loader = handed_over.get_future();
+  TokenLoader::Options options = {.batch_size = {10}};
+  options.derive = [&, witness = std::move(witness)](PinnedStaging::Slot&,
+                                                     uint64_t) {
+    loader.get().reset();
+    ++calls;
+    return absl::OkStatus();
+  };
+  // The thread must be the last to hold the hook.
+  std::unique_ptr<TokenLoader> made = Make(std::exchange(options, {}));
+  handed_over.set_value(std::move(made));
+  ASSERT_EQ(ended.wait_for(kLong), std::future_status::ready);
+  EXPECT_EQ(calls, 1);
 }
 
 TEST_P(TokenLoaderTest, TheThreadsErrorsComeAfterTheGoodBatches) {
