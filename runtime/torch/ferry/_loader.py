@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -76,6 +79,19 @@ def _to_size(size: BatchSize | int) -> BatchSize:
     return size
 
 
+def _rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    launched = os.environ.get("WORLD_SIZE", "")
+    if launched.isdecimal() and int(launched) > 1:
+        raise InvalidArgumentError(
+            f"WORLD_SIZE is {launched}, but torch.distributed is not initialized, so every process "
+            "would read the same batches; call init_process_group first, or give rank and "
+            "world_size"
+        )
+    return 0, 1
+
+
 class _Hook:
     """Runs `derive` for the loader's thread, and keeps what it raised."""
 
@@ -83,8 +99,10 @@ class _Hook:
         self._derive = derive
         self._dtypes = dtypes
         self.raised: BaseException | None = None
+        self.running_on: int | None = None
 
     def __call__(self, native: _C.Slot, index: int) -> str | None:
+        self.running_on = threading.get_ident()
         host = {k: v for k, v in zip(self._dtypes, native.host(), strict=True) if v.numel()}
         try:
             for name, value in self._derive(host, index).items():
@@ -97,7 +115,19 @@ class _Hook:
         except BaseException as error:
             self.raised = error
             return repr(error)
+        finally:
+            self.running_on = None
         return None
+
+
+def _close(native: _C.Loader, hook: _Hook | None) -> None:
+    if hook is not None and hook.running_on == threading.get_ident():
+        # The garbage collector ran inside `derive`. A thread that the interpreter waits for sees
+        # that call end, unless it is too late to start one.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=native.close, daemon=False).start()
+            return
+    native.close()
 
 
 class TokenLoader:
@@ -113,8 +143,8 @@ class TokenLoader:
         bos_token: Starts each document. With it, batches have cum_seqlens under either rule.
         merge_excess_documents: Lets cum_seqlens's last row cover the documents that it has no
             rows for, which are otherwise an error.
-        rank: By default `torch.distributed`'s, or 0.
-        world_size: By default `torch.distributed`'s, or 1.
+        rank: Given with `world_size`. By default `torch.distributed`'s, or 0.
+        world_size: By default `torch.distributed`'s, or 1 unless WORLD_SIZE says that is wrong.
         shuffle_seed: Shuffles each epoch's shards, and the blocks in each. The same on all ranks.
         shuffle_block: Tokens in a block; by default those of the first batch.
         epochs: Passes over the data; by default without end.
@@ -149,11 +179,10 @@ class TokenLoader:
             raise InvalidArgumentError(f'rule is {rule!r}; give "contiguous" or "document_aligned"')
         if epochs == 0:
             raise InvalidArgumentError("epochs is 0; give 1 or more, or None for no end")
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            if (rank is None) != (world_size is None):
-                raise InvalidArgumentError("give both rank and world_size, or neither")
-            if rank is None:
-                rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if (rank is None) != (world_size is None):
+            raise InvalidArgumentError("give both rank and world_size, or neither")
+        if rank is None:
+            rank, world_size = _rank_and_world_size()
         size = _to_size(batch_size)
         if not isinstance(source, TokenSource):
             source = TokenSource(source)
@@ -178,7 +207,7 @@ class TokenLoader:
         }
         self._native = _C.Loader(staging._native, source._native, size, options)
         # This also runs at exit, while the thread can still finish a call of `derive`.
-        self._close = weakref.finalize(self, self._native.close)
+        self._close = weakref.finalize(self, _close, self._native, self._hook)
 
     def __enter__(self) -> TokenLoader:
         return self

@@ -135,7 +135,7 @@ def test_resumes_from_a_checkpoint_after_a_change_of_batch_size(rt, counting):
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert next(resumed).inputs.tolist() == expected[0]
     with pytest.raises(ferry.Error, match="world size 1"):
-        ferry.TokenLoader(rt, counting, 48, shuffle_seed=1, world_size=2, cursor=cursor)
+        ferry.TokenLoader(rt, counting, 48, shuffle_seed=1, rank=0, world_size=2, cursor=cursor)
     with pytest.raises(ferry.Error, match="cursor"):
         resumed.seek(cursor[:-5])
 
@@ -150,11 +150,20 @@ def test_resumes_from_a_checkpoint_after_a_change_of_batch_size(rt, counting):
         (8, {"shuffle_seed": -1}, "shuffle_seed cannot be -1"),
         (8, {"bos_token": 0}, "cum_seqlens_rows"),
         (8, {"rank": 2, "world_size": 2}, "rank is 2"),
+        (8, {"world_size": 4}, "both rank and world_size"),
+        (8, {"rank": 0}, "both rank and world_size"),
     ],
 )
 def test_refuses_bad_options(rt, counting, size, options, cause):
     with pytest.raises(ferry.InvalidArgumentError, match=cause):
         ferry.TokenLoader(rt, counting, size, **options)
+
+
+def test_a_launched_process_does_not_guess_its_rank(rt, counting, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(ferry.InvalidArgumentError, match="init_process_group first"):
+        ferry.TokenLoader(rt, counting, 8)
+    assert next(ferry.TokenLoader(rt, counting, 8, rank=1, world_size=4)).inputs[0] == 8
 
 
 def test_feeds_fixed_addresses(rt, counting):
@@ -228,6 +237,27 @@ loader = ferry.TokenLoader(ferry.Runtime(), {str(counting)!r}, 10, prefetch=50, 
 print(next(loader).index)
 """
     assert subprocess.check_output([sys.executable, "-c", program], timeout=120) == b"0\n"
+
+
+def test_a_loader_may_be_collected_inside_its_hook_as_the_program_ends(counting):
+    program = f"""
+import gc, threading, time, ferry
+gc.disable()
+dropped, collected = threading.Event(), threading.Event()
+def hook(*_):
+    dropped.wait()
+    gc.collect()
+    collected.set()
+    time.sleep(0.3)
+    print("returned")
+    return {{}}
+cycle = [ferry.TokenLoader(ferry.Runtime(), {str(counting)!r}, 10, prefetch=1, derive=hook)]
+cycle.append(cycle)
+del cycle
+dropped.set()
+collected.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=120) == b"returned\n"
 
 
 @pytest.mark.gpu
