@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ferry import _C, _tree
+from ferry.errors import InvalidArgumentError
 
 # Beyond those uploaded ahead: how many steps the host may be ahead of the device.
 _SPARE_SLOTS = 3
@@ -91,6 +93,28 @@ def _as_stored(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
 
 
+def _holds_tensors(holder: object, depth: int = 3) -> bool:
+    """Looks in attributes, slots and items, and in the plain containers among those."""
+    return depth > 0 and any(
+        isinstance(held, torch.Tensor)
+        or (isinstance(held, (dict, list, tuple)) and _holds_tensors(held, depth - 1))
+        for held in gc.get_referents(holder)
+    )
+
+
+def _move_object(leaf: Any, device: torch.device) -> Any:
+    """Moves what is neither a tensor nor a known container."""
+    if callable(getattr(type(leaf), "to", None)):
+        moved = leaf.to(device)
+        return leaf if moved is None else moved
+    if not callable(leaf) and _holds_tensors(leaf):
+        raise InvalidArgumentError(
+            f"a batch has a {type(leaf).__name__} with tensors in it, which cannot be moved; "
+            "use a list, tuple, mapping or dataclass, or give it a to(device) method"
+        )
+    return leaf
+
+
 class _Uploader:
     """Uploads on a stream of its own, so that the copy runs beside the step before.
 
@@ -109,7 +133,7 @@ class _Uploader:
 
         def replace(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
-                return leaf
+                return _move_object(leaf, self._device)
             if not _can_stage(leaf):
                 return leaf.to(self._device)
             target = torch.empty_like(leaf, device=self._device)

@@ -149,7 +149,8 @@ class Runtime:
         """Yields the batches of `source`, such as a `DataLoader`, with their tensors on the device.
 
         A batch is any nesting of lists, tuples, mappings and dataclasses, and may change in shape
-        and structure. `ahead` batches are taken early and uploaded beside the current step.
+        and structure. `ahead` batches are taken early and uploaded beside the current step. Any
+        other object is moved by its own `to(device)`, and refused if it has tensors but no `to`.
         """
         if ahead < 0:
             raise InvalidArgumentError(f"ahead is {ahead}, and must be 0 or more")

@@ -23,10 +23,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
             return tree
         if not isinstance(tree, MutableMapping):
             return {**tree, **changes}
-        result = copy.copy(tree)
-        for key, value in changes.items():
-            result[key] = value
-        return result
+        return _updated(tree, changes)
     if isinstance(tree, (list, tuple)):
         positions = dict(enumerate(tree))
         if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
@@ -45,6 +42,32 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
             object.__setattr__(instance, name, value)
         return instance
     return function(tree)
+
+
+def _updated(mapping: MutableMapping[Any, Any], changes: dict[Any, Any]) -> Any:
+    """A copy of `mapping` with `changes`: of its type if that can be copied, or else a dict."""
+    before = dict(mapping)
+    result = _copy_store(mapping, {id(value): value for value in before.values()})
+    for key, value in changes.items():
+        result[key] = value
+        if mapping[key] is value:
+            mapping[key] = before[key]
+            return before | changes
+    return result
+
+
+def _copy_store(store: Any, copies: dict[int, Any]) -> Any:
+    """Copies a container and those that it wraps. `copies` has what stands for an object, by id."""
+    result = copies[id(store)] = copy.copy(store)
+    attributes = getattr(store, "__dict__", {})
+    if attributes is store:
+        result.__dict__ = result
+        return result
+    for name, inner in attributes.items():
+        if isinstance(inner, (MutableMapping, list)):
+            known = id(inner) in copies
+            vars(result)[name] = copies[id(inner)] if known else _copy_store(inner, copies)
+    return result
 
 
 def _changes(function: Callable[[Any], Any], items: Any) -> dict[Any, Any]:

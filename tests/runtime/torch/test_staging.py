@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import io
+import types
 
 import pytest
 import torch
@@ -145,6 +146,75 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(rt):
     assert batch.batch_sizes is packed.batch_sizes
     assert batch.data is not packed.data
     assert batch.data.device == rt.device
+
+
+def test_a_batch_of_another_class_moves_itself_or_is_refused(rt):
+    class Graph:
+        def __init__(self, edges):
+            self.edges = edges
+
+        def to(self, device):
+            return Graph(self.edges.to(device, copy=True))
+
+    graph, note = Graph(torch.arange(3)), types.SimpleNamespace(name="a")
+    alone, (nested, same) = rt.batches([graph, (graph, note)])
+    assert same is note
+    for moved in (alone, nested):
+        assert moved is not graph
+        assert (moved.edges.device, moved.edges.tolist()) == (rt.device, [0, 1, 2])
+    for stuck in (types.SimpleNamespace(x=[graph.edges]), collections.deque([graph.edges])):
+        with pytest.raises(ferry.InvalidArgumentError, match=type(stuck).__name__):
+            next(rt.batches([stuck]))
+
+
+class Wrapper(collections.abc.MutableMapping):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class SlottedWrapper(Wrapper):
+    __slots__ = ("inner",)
+
+
+class Attributes(dict):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (Wrapper, Wrapper),
+        (lambda inner: Wrapper(Wrapper(inner)), Wrapper),
+        (SlottedWrapper, dict),
+        (Attributes, Attributes),
+    ],
+)
+def test_the_callers_mapping_is_left_as_it_was(rt, make, kind):
+    tensor = torch.arange(3)
+    given = make({"x": tensor, "name": "a"})
+    (batch,) = rt.batches([given])
+    assert given["x"] is tensor
+    assert type(batch) is kind
+    assert batch["x"] is not tensor
+    assert getattr(batch, "x", batch["x"]) is batch["x"]
+    assert (batch["x"].device, batch["x"].tolist(), batch["name"]) == (rt.device, [0, 1, 2], "a")
 
 
 def test_batches_with_very_many_tensors(rt):
