@@ -140,7 +140,7 @@ absl::Status ParseDescr(absl::string_view descr, TokenShard& shard) {
 }  // namespace
 
 absl::StatusOr<TokenShard> ParseNpyHeader(absl::string_view head) {
-  const absl::Status truncated =
+  absl::Status truncated =
       absl::DataLossError("it is truncated inside its NumPy header");
   if (head.size() < 12) return truncated;
   const int version = LoadAt<uint8_t>(head, kNpyMagic.size());

@@ -404,7 +404,7 @@ absl::StatusOr<SourceMap> ReadMessage(absl::string_view content,
   }
   const bool is_binary =
       message.ParseFromArray(content.data(), static_cast<int>(content.size()));
-  const absl::Status known = RefuseUnknownFields(message, map);
+  absl::Status known = RefuseUnknownFields(message, map);
   if (is_binary && known.ok()) return map;
   if (text.has_value()) return text_status;
   if (!is_binary) {

@@ -34,7 +34,7 @@ absl::StatusOr<std::string> PrepareOutput(absl::string_view field,
                                           const std::string& path,
                                           std::optional<int> rank) {
   if (path.empty()) return path;
-  const absl::StatusOr<std::string> prepared =
+  absl::StatusOr<std::string> prepared =
       internal::PrepareToWrite(internal::PathForRank(path, rank));
   if (!prepared.ok()) return Annotate(prepared.status(), field);
   return prepared;

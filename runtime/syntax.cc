@@ -58,7 +58,7 @@ std::optional<std::string> Unescape(absl::string_view text) {
       continue;
     }
     const size_t length = text[0] == '\\' && text.size() > 1 ? 2 : 1;
-    c_text.append(text.data(), length);
+    c_text.append(text.substr(0, length));
     text.remove_prefix(length);
   }
   std::string plain;
@@ -186,7 +186,7 @@ class Parser {
   // Reads on through "8 GB" and "1,5GB", so that the message about the missing
   // quotes can show the whole value.
   std::string ParseBare(bool in_list) {
-    const char* const begin = rest_.data();
+    const absl::string_view all = rest_;
     Advance(NextWord().size());
     while (!in_list && !rest_.empty()) {
       Parser ahead = *this;
@@ -199,7 +199,7 @@ class Parser {
       if (absl::StrContains(":={<[\"'", ahead.Peek())) break;
       *this = after_word;
     }
-    return std::string(begin, rest_.data());
+    return std::string(all.substr(0, all.size() - rest_.size()));
   }
 
   absl::Status ParseValue(SyntaxNode& node, int depth, bool in_list) {

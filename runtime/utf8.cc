@@ -40,7 +40,7 @@ std::string RepairUtf8(absl::string_view text) {
   while (!text.empty()) {
     const size_t length = CharacterLength(text);
     if (length == 0) AppendUtf8(kReplacement, repaired);
-    repaired.append(text.data(), length);
+    repaired.append(text.substr(0, length));
     text.remove_prefix(length == 0 ? 1 : length);
   }
   return repaired;

@@ -52,7 +52,7 @@ absl::Status DelayedDeviceHostHandler::RunStep(Stream& stream, Compute compute,
   if (status.ok()) {
     absl::StatusOr<NamedValues> values = compute();
     status =
-        values.ok() ? Stage(stream, *std::move(values), tag) : values.status();
+        values.ok() ? Stage(stream, std::move(*values), tag) : values.status();
   }
   if (status.ok() && options_.lag == 0) {
     status = DeliverDue(/*step_queued=*/false, postprocess, first_error);

@@ -241,6 +241,8 @@ Policy::Policy(std::shared_ptr<TorchRuntime> runtime,
 Policy::~Policy() = default;
 
 const at::TensorBase& BaseOf(const at::TensorBase& tensor) {
+  // A copy would cost a reference count on every save.
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter)
   return tensor.is_view() ? tensor._base() : tensor;
 }
 

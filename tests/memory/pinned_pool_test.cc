@@ -32,6 +32,7 @@ class PinnedPoolTest : public SimTest {
 TEST_F(PinnedPoolTest, SizesJustAboveAPowerOfTwoWasteLittle) {
   const auto pool = MakePool();
   std::vector<Storage> blocks;
+  blocks.reserve(128);
   for (int i = 0; i < 128; ++i) {
     blocks.push_back(ValueOrDie(pool->Allocate(4 * kMiB + 1)));
   }

@@ -72,7 +72,7 @@ std::string InEffect(const std::string& text) {
 }
 
 template <typename Char>
-std::string Wide(std::basic_string<Char> text, bool big_endian) {
+std::string Wide(const std::basic_string<Char>& text, bool big_endian) {
   std::string bytes;
   for (const Char unit : text) {
     for (size_t i = 0; i < sizeof(Char); ++i) {
