@@ -20,16 +20,26 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = "tests/fuzz"
 HOOKS = f"{PACKAGE}/coverage_hooks.cc"
 
-_MESSAGES = ["runtime/*", "memory/base/byte_size.cc", "memory/dtype.cc"]
+_MESSAGES = [
+    f"runtime/{name}.cc" for name in ["config", "files", "message_io", "spelling", "syntax", "utf8"]
+]
+_MESSAGES += ["memory/base/byte_size.cc", "memory/dtype.cc"]
+_PLANNING = [
+    f"autograd_hooks/{name}*.cc"
+    for name in ["link_model", "plan", "prediction", "schedul", "step_profile"]
+]
 # The sources to instrument, among those that the target depends on.
 TARGETS = {
     "byte_size": ["memory/base/byte_size.cc"],
     "coded_data": ["memory/codec/*"],
     "config": [*_MESSAGES, "loader/batch_schema.cc", "memory/buffers/buffer_registry.cc"],
     "cursor": ["runtime/cursor.cc", "loader/batch_plan.cc"],
-    "profile": [*_MESSAGES, "autograd_hooks/*"],
+    "profile": [*_MESSAGES, *_PLANNING, "runtime/profile.cc"],
     "safetensors": ["memory/residency/*", "memory/tensor.cc"],
-    "token_header": ["loader/*"],
+    "token_header": [
+        f"loader/{name}.cc"
+        for name in ["byte_source", "content_guess", "*_header", "*_index", "shard_reader"]
+    ],
 }
 
 # As --config=asan in .bazelrc, which says why.
@@ -138,6 +148,19 @@ class Builder:
         return fuzzer, self.execution_root / after(link, "-o")
 
 
+def mirror_execution_root(folder: Path) -> Path:
+    """Bazel's own changes with each command, and another may run while this does."""
+    outputs = (ROOT / "bazel-out").resolve()
+    links = {path.name: path for path in ROOT.iterdir()}
+    links |= {"bazel-out": outputs, "external": outputs.parents[2] / "external"}
+    root = folder / "root"
+    root.mkdir(parents=True, exist_ok=True)
+    for name, path in links.items():
+        (root / name).unlink(missing_ok=True)
+        (root / name).symlink_to(path)
+    return root
+
+
 def prepare(targets: list[str], folder: Path, clang: str) -> Builder:
     libfuzzer = find_libfuzzer(clang)
     bazel = ROOT / "tools/bazel"
@@ -146,7 +169,7 @@ def prepare(targets: list[str], folder: Path, clang: str) -> Builder:
     query = f'mnemonic("CppCompile|CppLink", deps({" + ".join(labels)}))'
     graph = json.loads(output_of(bazel, "aquery", "--output=jsonproto", query))
     actions = [a["arguments"] for a in graph["actions"] if "-o" in a["arguments"]]
-    return Builder(folder, clang, libfuzzer, (ROOT / "bazel-out").resolve().parent, actions)
+    return Builder(folder, clang, libfuzzer, mirror_execution_root(folder), actions)
 
 
 def fuzz(builder: Builder, target: str, seconds: int) -> bool:
