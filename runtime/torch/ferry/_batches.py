@@ -27,6 +27,10 @@ class _Upload(NamedTuple):
     done: torch.Event | None = None
 
 
+# What a forked child holds on to, because PyTorch aborts if one destroys a CUDA event.
+_inherited: list[_Upload] = []
+
+
 def _field_name(key: tuple[torch.dtype, int]) -> str:
     return f"{key[0]} #{key[1]}"
 
@@ -195,6 +199,9 @@ def on_device(
         while pending:
             yield uploader.finish(pending.popleft())
     finally:
-        # A loop that ends early drops batches that are still being written.
-        while pending and os.getpid() == process:
-            uploader.finish(pending.popleft())
+        if os.getpid() == process:
+            # A loop that ends early drops batches that are still being written.
+            while pending:
+                uploader.finish(pending.popleft())
+        else:
+            _inherited.extend(pending)

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import gc
 import io
 import types
+import weakref
 
 import pytest
 import torch
@@ -138,6 +140,21 @@ def test_batches_follow_a_consumer_that_changes_streams(rt):
             means.append(batch.double().mean())
     torch.cuda.synchronize()
     assert torch.stack(means).tolist() == list(range(8))
+
+
+def test_a_forked_child_keeps_the_uploads_that_it_inherited(rt, monkeypatch):
+    class Note:
+        pass
+
+    batches = rt.batches(([torch.ones(2), Note()] for _ in range(3)), ahead=1)
+    next(batches)
+    gc.collect()
+    (note,) = [weakref.ref(item) for item in gc.get_objects() if type(item) is Note]
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    del batches
+    monkeypatch.undo()
+    gc.collect()
+    assert note() is not None
 
 
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(rt):
