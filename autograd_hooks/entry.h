@@ -51,7 +51,8 @@ struct Entry {
   Form device = Form::kNone;
   Form host = Form::kNone;
   bool leaving = false;  // Being copied out, and not needed since.
-  bool ahead = false;    // Fetched, and not yet used.
+  bool small = false;
+  bool ahead = false;  // Fetched, and not yet used.
   size_t device_size = 0;
   size_t host_size = 0;
   uint64_t serial = 0;

@@ -16,6 +16,9 @@ inline constexpr uint32_t kNoIndex = std::numeric_limits<uint32_t>::max();
 // Recipes whose inputs come from recipes are followed this deep.
 inline constexpr int kMaxRecipeDepth = 8;
 
+// Smaller storages free too little to be worth a move, while there are others.
+inline constexpr size_t kSmallSize = size_t{1} << 20;
+
 // Advice for a step that goes as a profiled one did. The scheduler is right and
 // within its budget whatever a plan says; a good plan only makes it fast.
 //
@@ -43,6 +46,8 @@ struct Plan {
   std::vector<ComingSaves> coming_saves;  // One for each use.
   // Room that fetches leave for decoding, recomputing and the allocator.
   size_t headroom = 0;
+  // Items below this size are the last to be offloaded.
+  size_t small_size = kSmallSize;
   // The share of the possible savings from coding and recipes that is taken.
   double effort = 0;
 };

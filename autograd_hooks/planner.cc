@@ -25,8 +25,8 @@ constexpr double kLinkMargin = 0.96;
 // The host's time to start a coding or a transfer, and to undo it. It is hidden
 // only if the device is the bottleneck, so few large moves beat many small
 // ones.
-constexpr double kHostNanosPerCoding = 10'000;
-constexpr double kHostNanosPerOffload = 15'000;
+constexpr double kHostNanosPerCoding = 30'000;
+constexpr double kHostNanosPerOffload = 60'000;
 
 // One way to save bytes without the link: coding an item, or using a recipe.
 struct Saving {
@@ -78,6 +78,15 @@ class Planner {
       const double centre = best_effort_;
       Try(centre - step);
       Try(centre + step);
+    }
+    // Where the moves themselves weigh, offloading only large items may pay.
+    if (best_host_nanos_ > 0.025 * best_nanos_) {
+      for (const StepProfile::Item& item : profile_.items) {
+        base_.small_size = std::max(base_.small_size, item.size / 2);
+      }
+      tried_.clear();
+      const double centre = best_effort_;
+      for (const double step : {0.0, -0.0625, 0.0625}) Try(centre + step);
     }
     return best_;
   }
@@ -241,13 +250,14 @@ class Planner {
     tried_.push_back(count);
     std::shared_ptr<const Plan> plan = Build(count);
     const Replayed result = Replay(profile_, plan, options_);
-    const double nanos =
-        result.nanos +
+    const double host_nanos =
         kHostNanosPerCoding * static_cast<double>(result.codings) +
         kHostNanosPerOffload * static_cast<double>(result.ledger.offloads);
+    const double nanos = result.nanos + host_nanos;
     if (nanos >= best_nanos_) return;
     best_ = std::move(plan);
     best_nanos_ = nanos;
+    best_host_nanos_ = host_nanos;
     best_effort_ = effort;
     best_offloads_ = result.ledger.offloads > 0;
   }
@@ -262,6 +272,7 @@ class Planner {
   std::vector<size_t> tried_;
   std::shared_ptr<const Plan> best_;
   double best_nanos_ = std::numeric_limits<double>::infinity();
+  double best_host_nanos_ = 0;
   double best_effort_ = 0;
   bool best_offloads_ = false;
 };

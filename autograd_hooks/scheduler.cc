@@ -19,9 +19,8 @@ using State = Entry::State;
 
 constexpr uint64_t kNever = std::numeric_limits<uint64_t>::max();
 
-// Storages that are this small, or saved this often, are the last to move:
-// they free little, or are needed again and again.
-constexpr size_t kSmallSize = kMiB;
+// Storages that are saved this often are among the last to move: they are
+// needed again and again.
 constexpr size_t kOftenSaved = 4;
 
 // A storage that every step saves, and some step always holds, keeps the times
@@ -50,9 +49,8 @@ Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
     return {placed ? kPlacedLeaving : kLeaving, kNever - entry.copy_serial,
             entry.serial};
   }
-  const bool stays =
-      entry.size < kSmallSize ||
-      (entry.save_times.size() >= kOftenSaved && entry.next_use != kNever);
+  const bool stays = entry.small || (entry.save_times.size() >= kOftenSaved &&
+                                     entry.next_use != kNever);
   return {stays ? kLastResort : kOrdinary, entry.next_use, entry.serial};
 }
 
@@ -60,11 +58,15 @@ void Scheduler::Account(Entry& entry, bool add) {
   const auto count = [add](size_t& total, size_t size) {
     total = add ? total + size : total - size;
   };
-  const auto index = [&](auto& map, const auto& key) {
-    if (add) {
+  const auto index = [&](auto& map, auto& spare, const auto& key) {
+    if (!add) {
+      spare = map.extract(key);
+    } else if (spare.empty()) {
       map.emplace(key, &entry);
     } else {
-      map.erase(key);
+      spare.key() = key;
+      spare.mapped() = &entry;
+      map.insert(std::move(spare));
     }
   };
   count(entry.device == Form::kCoded ? ledger_.device_coded
@@ -75,7 +77,7 @@ void Scheduler::Account(Entry& entry, bool add) {
 
   if (entry.state == State::kAway) {
     if (entry.host != Form::kNone) {
-      index(away_, AwayKey(entry.next_use, entry.serial));
+      index(away_, spare_away_, AwayKey(entry.next_use, entry.serial));
     }
   } else if (entry.state == State::kManaged) {
     const bool placed = entry.placement == Placement::kOffload;
@@ -87,7 +89,7 @@ void Scheduler::Account(Entry& entry, bool add) {
     }
     if (placed ||
         (entry.placement == Placement::kAuto && budget_ != kUnlimited)) {
-      index(victims_, KeyAsVictim(entry));
+      index(victims_, spare_victim_, KeyAsVictim(entry));
     }
   } else {
     if (entry.state == State::kInUse) count(in_use_bytes_, entry.device_size);
@@ -116,6 +118,11 @@ uint64_t Scheduler::NextUse(const Entry& entry) const {
   return next == advice->uses.end() ? kNever : *next;
 }
 
+void Scheduler::ApplyPlan(Entry& entry) const {
+  entry.next_use = NextUse(entry);
+  entry.small = entry.size < (plan_ ? plan_->small_size : kSmallSize);
+}
+
 bool Scheduler::WantsEarlyCopy(const Entry& entry) const {
   const Plan::Item* advice = Advice(entry);
   return advice != nullptr && advice->offload && !entry.unfinished &&
@@ -139,7 +146,7 @@ void Scheduler::SetPlan(std::shared_ptr<const Plan> plan) {
   std::vector<Entry*> entries(entries_.begin(), entries_.end());
   std::ranges::sort(entries, {}, &Entry::serial);
   for (Entry* entry : entries) {
-    Change(*entry, [&] { entry->next_use = NextUse(*entry); });
+    Change(*entry, [&] { ApplyPlan(*entry); });
     if (WantsEarlyCopy(*entry)) overdue_.push_back(entry);
   }
 }
@@ -155,7 +162,7 @@ absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
   ReclaimBorrowed();
   entry.serial = ++serial_;
   entry.save_times.push_back(entry.serial);
-  entry.next_use = NextUse(entry);
+  ApplyPlan(entry);
   if (!entry.recomputable) {
     entry.state = State::kManaged;
     entry.device = Form::kPlain;

@@ -109,6 +109,7 @@ class Scheduler {
   static VictimKey KeyAsVictim(const Entry& entry);
   const Plan::Item* Advice(const Entry& entry) const;
   uint64_t NextUse(const Entry& entry) const;
+  void ApplyPlan(Entry& entry) const;
   bool WantsEarlyCopy(const Entry& entry) const;
   bool HeldByTrainer(const Entry& entry) const;
 
@@ -131,6 +132,9 @@ class Scheduler {
   absl::flat_hash_set<Entry*> entries_;
   std::map<VictimKey, Entry*> victims_;
   std::map<AwayKey, Entry*> away_;
+  // The last node taken out of each, for the next that is put in.
+  std::map<VictimKey, Entry*>::node_type spare_victim_;
+  std::map<AwayKey, Entry*>::node_type spare_away_;
   std::vector<Entry*> borrowed_;  // On the device, and not managed.
   // Entries whose copies a new plan would have started, for the next save.
   std::vector<Entry*> overdue_;

@@ -134,6 +134,18 @@ TEST(PlannerTest, CodesOnlyAsMuchAsTheLinkCannotCarry) {
   EXPECT_EQ(predict(noise, 60).coded_bytes, 0);
 }
 
+TEST(PlannerTest, InAShortStepItMovesFewLargeItems) {
+  StepProfile profile;
+  for (int i = 0; i < 100; ++i) {
+    const size_t size = i % 5 == 0 ? 16 * kMiB : 4 * kMiB;
+    profile.events.push_back({Kind::kSave, AddItem(profile, size), 100'000});
+  }
+  AddBackward(profile);
+  const SavedTensorOptions options = Keeping(5, Compression::kLossless);
+  EXPECT_LE(
+      Replay(profile, MakePlan(profile, options), options).ledger.offloads, 11);
+}
+
 TEST(PlannerTest, UsesCheapRecipesAndNotDearOnes) {
   StepProfile profile;
   for (uint32_t i = 0; i < 20; ++i) {
