@@ -48,7 +48,7 @@ SANITIZE = [
     "-g1",
     "-DNDEBUG_SANITIZER",
     "-D_GLIBCXX_ASSERTIONS",
-    "-Wno-error",
+    "-w",
     "-fsanitize=address,undefined,float-cast-overflow",
     "-fno-sanitize-recover=all",
     "-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute",
