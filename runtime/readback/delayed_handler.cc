@@ -51,8 +51,8 @@ absl::Status DelayedDeviceHostHandler::RunStep(Stream& stream, Compute compute,
   absl::Status status = DeliverDue(already_queued, postprocess, first_error);
   if (status.ok()) {
     absl::StatusOr<NamedValues> values = compute();
-    status =
-        values.ok() ? Stage(stream, std::move(*values), tag) : values.status();
+    status = values.status();
+    if (values.ok()) status = Stage(stream, *std::move(values), tag);
   }
   if (status.ok() && options_.lag == 0) {
     status = DeliverDue(/*step_queued=*/false, postprocess, first_error);

@@ -126,6 +126,7 @@ void HandlerStep(benchmark::State& state) {
   constexpr size_t kSize = 16 * sizeof(float);
   Rig& rig = Rig::Get();
   std::vector<std::pair<std::string, Tensor>> tensors;
+  tensors.reserve(state.range(0));
   for (int64_t i = 0; i < state.range(0); ++i) {
     tensors.emplace_back(absl::StrCat(i),
                          Must(rig.engine->allocator().AllocateTensor(
