@@ -36,8 +36,8 @@ bool IsContiguous(const at::TensorBase& tensor);
 // unchanged. CPU memory is reported as pageable.
 FerryTensorInfo Describe(const at::TensorBase& tensor);
 
-// If a plain tensor lies in memory that Ferry has lent to PyTorch, the same view
-// of Ferry's own storage. Otherwise null.
+// If a plain tensor lies in memory that Ferry has lent to PyTorch, the same
+// view of Ferry's own storage. Otherwise null.
 TensorHandle Lender(const at::TensorBase& tensor);
 
 // A Ferry runtime that takes its device memory from PyTorch's allocator and

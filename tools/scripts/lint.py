@@ -93,6 +93,15 @@ def check_shellcheck(files: Sequence[str], fix: bool) -> bool:
     return run("shellcheck", ["--external-sources", "--format=gcc"], scripts)
 
 
+def by_folder(files: Sequence[str]) -> list[list[str]]:
+    """The package, and each folder of scripts: their module names may clash in one mypy run."""
+    groups: dict[Path, list[str]] = {}
+    for file in files:
+        folder = Path(TORCH_PACKAGE) if file.startswith(TORCH_PACKAGE) else Path(file).parent
+        groups.setdefault(folder, []).append(file)
+    return list(groups.values())
+
+
 def check_mypy(files: Sequence[str], fix: bool) -> bool:
     typed = [f for f in python_files(files) if not f.startswith("tests/")]
     with_torch = [
@@ -106,7 +115,8 @@ def check_mypy(files: Sequence[str], fix: bool) -> bool:
     passed = run("mypy", [*options, f"--cache-dir={cache}/plain"], plain)
     if with_torch:
         options += [f"--cache-dir={cache}/torch", f"--python-executable={torch_python()}"]
-        passed &= run("mypy", options, with_torch)
+        for group in by_folder(with_torch):
+            passed &= run("mypy", options, group)
     return passed
 
 
