@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias, get_args
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ferry import _C, _weights
 from ferry.errors import InvalidArgumentError
@@ -41,7 +42,11 @@ def relocate(
         copy_opaque: Copies a tensor that cannot be taken apart, or returns it.
     """
     with _weights.untracked():
-        pairs = [(tensor, _weights.grad_of(tensor)) for tensor in tensors]
+        tensors = list(tensors)
+        # A lazy tensor has only an empty placeholder, whose device it will be made on.
+        lazy = [(tensor, tensor.data) for tensor in tensors if is_lazy(tensor)]
+        pairs = [(tensor, _weights.grad_of(tensor)) for tensor in tensors if not is_lazy(tensor)]
+        pairs += [(placeholder, None) for _, placeholder in lazy]
         sources = {
             leaf.untyped_storage()._cdata: _whole_storage(leaf)
             for pair in pairs
@@ -69,6 +74,8 @@ def relocate(
                 for t, g in pairs
             ]
         )
+        for tensor, placeholder in lazy:
+            tensor.data = placeholder
 
 
 def move(

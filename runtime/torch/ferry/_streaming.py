@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ferry import _C, _residency, _tree, _weights
 from ferry._streamed_weight import StreamedWeight, set_away
@@ -17,6 +19,9 @@ from ferry.errors import Error, InvalidArgumentError
 # Autograd numbers its nodes as forward makes them, and runs a device's nodes from the highest
 # number down. So a block's nodes run together, starting with one that made an output of the block.
 # A hook on those nodes takes the block's weights, and lets go of the block that went before.
+
+# Buffers up to this size stay on the device.
+_SMALL_BUFFER_BYTES = 1 << 20
 
 
 class _Hook(functools.partial[None]):
@@ -31,11 +36,37 @@ def _is_among(node: Any, numbers: range) -> bool:
     return node is not None and node._sequence_nr() in numbers
 
 
+def _small_buffers(blocks: list[torch.nn.Module]) -> list[torch.Tensor]:
+    """Forward often updates these without raising a version. Views of parameters are left out."""
+    params = [param for block in blocks for param in block.parameters()]
+    streamed = {param.untyped_storage()._cdata for param in params if _weights.is_dense(param)}
+    return [
+        buffer
+        for block in blocks
+        for buffer in block.buffers()
+        if _weights.is_dense(buffer)
+        and buffer.untyped_storage().nbytes() <= _SMALL_BUFFER_BYTES
+        and buffer.untyped_storage()._cdata not in streamed
+    ]
+
+
+def _count_step(
+    streamer: weakref.ref[WeightStreamer], optimizer: torch.optim.Optimizer, *arguments: Any
+) -> None:
+    """Raises the versions of the streamed weights that were stepped, as fused kernels do not."""
+    if (alive := streamer()) is None:
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if id(param) in alive._weight_ids and param.grad is not None:
+                torch.autograd.graph.increment_version(param)
+
+
 def _kept(
     blocks: list[torch.nn.Module], model: torch.nn.Module | None, keep: Iterable[torch.Tensor]
 ) -> list[torch.Tensor]:
     """The tensors that stay on the device."""
-    kept = list(keep)
+    kept = [*keep, *_small_buffers(blocks)]
     inside = {module for block in blocks for module in block.modules()}
     for module in inside:
         # Their kernels update these without raising a version.
@@ -91,6 +122,8 @@ class WeightStreamer:
         groups = [[i for weight in group for i in weight.indices] for group in self._groups]
         budget = "" if device_budget is None else str(device_budget)
         with _weights.untracked():
+            for weight in self._weights:
+                _weights.give_version_counter(weight.tensor)
             native = _C.Streamer(_C.Weights(runtime, leaves, True), groups, budget)
             for weight in self._weights:
                 weight.locate(native)
@@ -101,7 +134,8 @@ class WeightStreamer:
         set_away(self._weights, True)
         self._native: _C.Streamer | None = native
         self.num_slots, self.device_bytes = native.sizes()
-        self._slot_addresses = {home.untyped_storage().data_ptr() for home in self.device_homes()}
+        self._slot_addresses = {view.untyped_storage().data_ptr() for view in self._slot_views()}
+        self._kept = kept
 
         self._held: int | None = None
         # The running calls of blocks and `resident` scopes, each with its first node's number.
@@ -109,7 +143,9 @@ class WeightStreamer:
         # The block that backward is in, and the numbers of its nodes.
         self._backward: tuple[int, range] | None = None
         before, after = map(torch.compiler.disable, (self._before, self._after))
-        self._hooks = []
+        self._weight_ids = {id(weight.tensor) for weight in self._weights}
+        count_step = functools.partial(torch.compiler.disable(_count_step), weakref.ref(self))  # type: ignore[no-untyped-call]
+        self._hooks = [register_optimizer_step_post_hook(count_step)]
         for index, block in enumerate(self._blocks):
             self._hooks += [
                 block.register_forward_pre_hook(_Hook(before, index), prepend=True),
@@ -319,7 +355,11 @@ class WeightStreamer:
         self._open().evict()
 
     def device_homes(self) -> list[torch.Tensor]:
-        """Views of the slots, whatever they hold now. `Runtime.saved_tensors` leaves them alone."""
+        """Views of the slots, and the kept tensors. `Runtime.saved_tensors` leaves them alone."""
+        kept = [leaf for tensor in self._kept for leaf in _weights.leaves(tensor)]
+        return [*self._slot_views(), *filter(_weights.is_dense, kept)]
+
+    def _slot_views(self) -> list[torch.Tensor]:
         return [leaf for weight in self._weights for leaf in _weights.leaves(weight.device)]
 
     def close(self) -> None:
@@ -334,4 +374,4 @@ class WeightStreamer:
         for weight in self._weights:
             if (grad := _weights.grad_of(weight.tensor)) is not None:
                 weight.tensor.grad = grad.cpu()
-        self._weights, self._groups = [], []
+        self._weights, self._groups, self._kept = [], [], []

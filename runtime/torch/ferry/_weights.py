@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ferry import _C
-from ferry.errors import Error
+from ferry.errors import Error, InvalidArgumentError
 
 
 class Slot(NamedTuple):
@@ -68,13 +68,34 @@ def untracked() -> Iterator[None]:
         yield
 
 
+def _alias(tensor: torch.Tensor, inference: bool) -> torch.Tensor:
+    """A dense tensor's memory, as an inference tensor or as an ordinary one."""
+    with torch.inference_mode(inference):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        offset = tensor.storage_offset()
+        return alias.set_(tensor.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+
+def give_version_counter(tensor: torch.Tensor) -> None:
+    """Turns a dense inference tensor into an ordinary one, so that its changes are counted."""
+    if is_dense(tensor) and tensor.is_inference():
+        value = _alias(tensor, inference=False)
+        _swap_objects(tensor, torch.Tensor._make_subclass(type(tensor), value))
+
+
 def _swap(tensor: torch.Tensor, value: torch.Tensor) -> Callable[[], None]:
     """Gives the object `tensor` a new value, and returns how to undo that."""
     if is_dense(tensor) and is_dense(value):
         old = tensor.data
-        tensor.data = value
+        # The tensor keeps its version counter, or its lack of one, which the value has to match.
+        inference = tensor.is_inference()
+        tensor.data = value if value.is_inference() == inference else _alias(value, inference)
         return lambda: setattr(tensor, "data", old)
     # Assigning to a wrapper's `.data` would leave its parts, and their memory, behind.
+    return _swap_objects(tensor, value)
+
+
+def _swap_objects(tensor: torch.Tensor, value: torch.Tensor) -> Callable[[], None]:
     if isinstance(tensor, torch.nn.Parameter) and not isinstance(value, torch.nn.Parameter):
         value = torch.nn.Parameter(value, tensor.requires_grad)
     else:
@@ -95,6 +116,20 @@ def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf else None
 
 
+def mark_flat(param: torch.Tensor) -> None:
+    """Notes that `param` is part of a flat buffer, for as long as it has this address."""
+    vars(param)["_ferry_flat_address"] = param.data_ptr()
+
+
+def _check_not_flat(tensor: torch.Tensor) -> None:
+    address = vars(tensor).get("_ferry_flat_address")
+    if address and address == tensor.data_ptr():
+        raise InvalidArgumentError(
+            f"a parameter of shape {list(tensor.shape)} is in a flat buffer, which it would leave; "
+            "move the module before flattening it, or move a deep copy"
+        )
+
+
 def assign(changes: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]) -> None:
     """Gives each (tensor, value, gradient) its value and gradient, or changes none of them.
 
@@ -106,6 +141,7 @@ def assign(changes: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | No
                 tensor.grad = None
                 undo.callback(setattr, tensor, "grad", old_grad)
             if value is not tensor:
+                _check_not_flat(tensor)
                 undo.callback(_swap(tensor, value))
             if grad is not None:
                 tensor.grad = grad

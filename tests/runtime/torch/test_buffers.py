@@ -204,3 +204,11 @@ def test_compat_ring_skips_no_buffer():
         ring.get_next_buffer()
     ring.buffers[0].reset()
     assert ring.get_next_buffer() is ring.buffers[0]
+
+
+def test_a_compat_ring_reports_its_index():
+    ring = compat.RingMemBuffer("indexed", 2, 8, torch.float32, False)
+    assert ring._index == -1
+    for index in (0, 1, 0):
+        assert ring.get_next_buffer() is ring.buffers[index]
+        assert ring._index == index

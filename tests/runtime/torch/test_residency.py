@@ -226,3 +226,33 @@ def test_safetensors_load_into_pinned_memory_without_a_copy(rt, device, tmp_path
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ferry.Error, match=r"model\.safetensors.*cut short"):
         rt.load_safetensors(path)
+
+
+def test_a_model_made_in_inference_mode_pins_and_moves(rt, device):
+    with torch.inference_mode():
+        model, x = nn.Linear(8, 8), torch.randn(2, 8, device=device)
+        expected = copy.deepcopy(model).to(device)(x)
+    compat.pin_module(model)
+    assert is_pinned(model.weight)
+    rt.move(model, "device")
+    with torch.inference_mode():
+        assert torch.equal(model(x), expected)
+
+
+def test_a_flattened_model_is_not_moved_out_of_its_buffer(rt, device):
+    model = nn.Linear(8, 8, device=device)
+    flat = rt.buffers.flatten(model.parameters())
+    rt.move(model, "device")
+    with pytest.raises(ferry.InvalidArgumentError, match="flat buffer"):
+        rt.move(model, "pinned")
+    flat.param_data.fill_(3)
+    assert model.weight.eq(3).all()
+    assert model.weight.grad is model.weight.main_grad
+
+
+def test_a_lazy_module_moves_before_its_first_call(device):
+    model = nn.LazyLinear(3)
+    compat.move_module_to(model, "cpu")
+    compat.pin_module(model)
+    compat.move_module_to(model, device)
+    assert model(torch.ones(2, 8, device=device)).shape == (2, 3)

@@ -173,10 +173,10 @@ def test_changes_from_outside_are_never_lost(rt, device, x):
     with streamer.resident(model[2]):
         assert model[2].up.weight.device == device
         model[2].up.weight.data.mul_(2)
-    model[7].gain.data.zero_()
+    model[7].down.bias.data.zero_()
     streamer.reload()
     plain[2].up.weight.data.mul_(2)
-    plain[7].gain.zero_()
+    plain[7].down.bias.data.zero_()
     assert same_weights(model, plain)
     assert torch.equal(run(model, x), run(plain, x))
     loss = model(x).sum()
@@ -285,8 +285,74 @@ def test_errors_leave_the_streamer_working(rt, device, x):
     assert torch.equal(run(model, x), run(plain, x))
     loss = model(x).sum()
     model[3].double()
-    with pytest.raises(ferry.Error, match=r"3\.gain.*converted"):
+    with pytest.raises(ferry.Error, match=r"3\.norm\.weight.*converted"):
         model(x)
     streamer.close()
     with pytest.raises(ferry.Error, match="closed"):
         loss.backward()
+
+
+def test_a_small_buffer_keeps_updates_that_raise_no_version(rt, device, x):
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(64, 64, bias=False)
+            self.register_buffer("calls", torch.zeros(64))
+
+        def forward(self, x):
+            self.calls.data.add_(1)
+            return super().forward(x) + self.calls
+
+    plain, model = twins(nn.Sequential(*[Counting() for _ in range(4)]), device)
+    with rt.stream_weights(model, "40KiB"):
+        for _ in range(3):
+            assert torch.equal(model(x), plain(x))
+    assert same_weights(model, plain)
+
+
+def test_a_fused_step_on_the_host_is_noticed(rt, device, x):
+    plain, model = twins(stack(), device)
+    with rt.stream_weights(model, 8 * Block.NBYTES), torch.no_grad():
+        before = model(x)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        optimizer.zero_grad()
+        plain.load_state_dict(model.state_dict())
+        assert torch.equal(model(x), plain(x))
+        assert not torch.equal(model(x), before)
+
+
+def test_a_model_made_in_inference_mode_streams_and_reloads(rt, device, x):
+    with torch.inference_mode():
+        plain, model = twins(stack(), device)
+        with rt.stream_weights(model, 8 * Block.NBYTES):
+            assert torch.equal(model(x), plain(x))
+            halved = {name: value / 2 for name, value in plain.state_dict().items()}
+            plain.load_state_dict(halved)
+            model.load_state_dict(halved)
+            assert torch.equal(model(x), plain(x))
+
+
+def test_a_large_buffer_is_streamed_and_written_back(rt, device, x):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(8192, 64))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)[0]
+
+    plain, model = twins(nn.Sequential(*[Counting() for _ in range(3)]), device)
+    with rt.stream_weights(model, "4MiB") as streamer:
+        assert streamer.num_slots == 2
+        for _ in range(2):
+            assert torch.equal(model(x), plain(x))
+    assert same_weights(model, plain)
+
+
+def test_blocks_with_only_small_buffers_run(rt, device, x):
+    norms = [nn.BatchNorm1d(32, affine=False) for _ in range(2)]
+    plain, model = twins(nn.Sequential(nn.Linear(64, 64), *norms), device)
+    with rt.stream_weights(model, "1MiB"):
+        assert torch.equal(run(model, x), run(plain, x))

@@ -46,9 +46,9 @@ def scaled_linear(width, device):
 
 
 class Block(nn.Module):
-    """Saves a weight itself, views of weights and a buffer. Its weights take 34,048 bytes."""
+    """Saves a weight itself, views of weights and a buffer. Its parameters take 33,792 bytes."""
 
-    NBYTES = (2 * 64 * 64 + 5 * 64) * 4
+    NBYTES = (2 * 64 * 64 + 4 * 64) * 4
 
     def __init__(self):
         super().__init__()

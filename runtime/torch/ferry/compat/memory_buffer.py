@@ -99,9 +99,12 @@ class RingMemBuffer(_buffers.RingMemBuffer):
             _check_unused(buffer.name)
         _MEM_BUFFS.update((buffer.name, buffer) for buffer in buffers)
         super().__init__(native, buffers)
+        self._index = -1
 
     def get_next_buffer(self) -> _buffers.MemoryBuffer:
         try:
-            return super().get_next_buffer()
+            buffer = super().get_next_buffer()
         except Error as error:
             raise _RefusalError(str(error)) from None
+        self._index = (self._index + 1) % self.num_buffers
+        return buffer
