@@ -11,7 +11,7 @@
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/device/device.h"
 
-#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#if defined(ABSL_HAVE_ADDRESS_SANITIZER) || defined(FERRY_ADDRESS_SANITIZER)
 #include <sanitizer/asan_interface.h>
 #endif
 
@@ -28,7 +28,7 @@ size_t CapacityFor(size_t size) {
 
 // Lets AddressSanitizer see through the cache.
 void SetUsableBytes(void* data, size_t usable, size_t capacity) {
-#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#if defined(ABSL_HAVE_ADDRESS_SANITIZER) || defined(FERRY_ADDRESS_SANITIZER)
   ASAN_POISON_MEMORY_REGION(data, capacity);
   ASAN_UNPOISON_MEMORY_REGION(data, usable);
 #endif
