@@ -6,7 +6,7 @@
 
 #include "ferry/memory/device/sim/vector_clock.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 const AccessHistory::Use* AccessHistory::FindConflict(
     size_t begin, size_t end, bool write, const VectorClock& clock) const {
@@ -42,4 +42,4 @@ void AccessHistory::SplitAt(size_t offset) {
   segments_.try_emplace(next, offset, std::prev(next)->second);
 }
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim

@@ -8,7 +8,7 @@
 
 #include "ferry/memory/device/sim/vector_clock.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // For each byte of a region, its last write and each lane's last read since.
 class AccessHistory {
@@ -33,6 +33,6 @@ class AccessHistory {
   std::map<size_t, std::vector<Use>> segments_ = {{0, {}}};
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_ACCESS_HISTORY_H_

@@ -12,7 +12,7 @@
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/device/device.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 namespace {
 
 // The simulated pool grows in these steps.
@@ -126,4 +126,4 @@ void AddressSpace::Forget(std::shared_ptr<Region> freed) {
   regions_.erase(Address(freed->data));
 }
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim

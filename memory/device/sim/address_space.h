@@ -11,7 +11,7 @@
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/device/sim/access_history.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // One allocation or one pinned range. Queued work holds it, and so its bytes.
 struct Region {
@@ -60,6 +60,6 @@ class AddressSpace {
   DeviceStats stats_;
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_ADDRESS_SPACE_H_

@@ -6,7 +6,7 @@
 #include <iterator>
 #include <map>
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // When one direction of the link is busy, in virtual time.
 class LinkSchedule {
@@ -33,6 +33,6 @@ class LinkSchedule {
   std::map<int64_t, int64_t> busy_;  // From each interval's end to its start.
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_LINK_SCHEDULE_H_

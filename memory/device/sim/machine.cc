@@ -23,7 +23,7 @@
 #include "ferry/memory/device/sim/sim_options.h"
 #include "ferry/memory/device/sim/vector_clock.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 namespace {
 
 // An unfinished fence says so at least once, and at most this often.
@@ -271,4 +271,4 @@ absl::Status Machine::Report(std::string finding) {
   return absl::InternalError(races.back());
 }
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim

@@ -25,7 +25,7 @@
 #include "ferry/memory/device/sim/sim_options.h"
 #include "ferry/memory/device/sim/vector_clock.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // An access, located in its region.
 struct Touch {
@@ -142,6 +142,6 @@ class Machine {
   uint64_t idle_polls_ = 0;  // Since work was last queued.
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_MACHINE_H_

@@ -9,7 +9,7 @@
 
 #include "ferry/memory/device/sim/vector_clock.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 namespace {
 
 // Above this, work runs to keep the queues and the memory they hold bounded.
@@ -138,4 +138,4 @@ uint64_t SimScheduler::Draw(uint64_t bound) {
   return (z ^ (z >> 31)) % bound;
 }
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim

@@ -11,7 +11,7 @@
 
 #include "ferry/memory/device/sim/vector_clock.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // Holds each lane's queued operations, and runs them in an order that is legal
 // and otherwise drawn from a seed. Thread-compatible.
@@ -86,6 +86,6 @@ class SimScheduler {
   uint64_t eagerness_;  // Of 16 pushes, how many let work run.
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_SCHEDULER_H_

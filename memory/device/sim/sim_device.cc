@@ -29,16 +29,16 @@ namespace ferry {
 
 struct SimGraph {
   const Device* device;
-  std::vector<internal::Work> work;
+  std::vector<internal::sim::Work> work;
 };
 
 namespace {
 
-using internal::Machine;
-using internal::Region;
-using internal::SimLane;
-using internal::SimStream;
-using internal::Work;
+using internal::sim::Machine;
+using internal::sim::Region;
+using internal::sim::SimLane;
+using internal::sim::SimStream;
+using internal::sim::Work;
 
 // Only the start of a larger block is poisoned, so that its pages cost nothing
 // until they are used.
@@ -326,7 +326,7 @@ class Simulator final : public SimDevice {
     std::vector<Work> copies = graph.work;
     const Machine::Lock lock(machine_);
     for (Work& work : copies) {
-      for (const internal::Touch& touch : work.touches) {
+      for (const internal::sim::Touch& touch : work.touches) {
         if (touch.region->freed_at == 0) continue;
         return machine_.Report(
             absl::StrCat("use after free: \"", *work.name,
@@ -383,7 +383,7 @@ class Simulator final : public SimDevice {
   }
 
   mutable Machine machine_;
-  mutable internal::WaitSites wait_sites_;
+  mutable internal::sim::WaitSites wait_sites_;
   internal::StreamRegistry streams_;
   // Guarded by the machine's lock.
   std::map<void*, SimLane*> lanes_;

@@ -19,7 +19,7 @@
 #include "ferry/memory/device/sim/machine.h"
 #include "ferry/memory/device/strided_copy.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 namespace {
 
 // A layout with more dense runs than this is taken to touch its gaps too.
@@ -218,4 +218,4 @@ absl::StatusOr<bool> SimStream::IsCapturing() const {
   return lane_.capture != 0;
 }
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim

@@ -13,7 +13,7 @@
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/device/sim/machine.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // The lane and its work belong to the machine, and outlive the stream.
 class SimStream final : public Stream {
@@ -51,6 +51,6 @@ class SimStream final : public Stream {
   void* handle_;
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_SIM_STREAM_H_

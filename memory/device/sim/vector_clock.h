@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // One operation. A lane is the queue behind a stream; positions start at 1.
 struct Epoch {
@@ -40,6 +40,6 @@ class VectorClock {
   std::vector<uint64_t> positions_;
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_VECTOR_CLOCK_H_

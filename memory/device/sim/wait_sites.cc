@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/device/device.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 namespace {
 
 std::string Variable(const char* name) {
@@ -41,4 +41,4 @@ bool WaitSites::Omits(const CallSite& site) {
                         absl::StrCat("/", omitted_));
 }
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim

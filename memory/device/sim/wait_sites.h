@@ -9,7 +9,7 @@
 
 #include "ferry/memory/device/device.h"
 
-namespace ferry::internal {
+namespace ferry::internal::sim {
 
 // Leaves out the wait that FERRY_SIM_OMIT_WAIT names as "file:line", and
 // appends each site reached to the file FERRY_SIM_WAIT_LOG. Thread-safe.
@@ -26,6 +26,6 @@ class WaitSites {
   std::set<std::pair<const char*, uint32_t>> logged_;
 };
 
-}  // namespace ferry::internal
+}  // namespace ferry::internal::sim
 
 #endif  // FERRY_MEMORY_DEVICE_SIM_WAIT_SITES_H_
