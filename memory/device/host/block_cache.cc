@@ -29,8 +29,8 @@ size_t CapacityFor(size_t size) {
 // Lets AddressSanitizer see through the cache.
 void SetUsableBytes(void* data, size_t usable, size_t capacity) {
 #if defined(ABSL_HAVE_ADDRESS_SANITIZER) || defined(FERRY_ADDRESS_SANITIZER)
-  ASAN_POISON_MEMORY_REGION(data, capacity);
-  ASAN_UNPOISON_MEMORY_REGION(data, usable);
+  __asan_poison_memory_region(data, capacity);
+  __asan_unpoison_memory_region(data, usable);
 #endif
 }
 
