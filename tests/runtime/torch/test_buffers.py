@@ -195,6 +195,17 @@ def test_compat_buffer(device, capsys):
         compat.get_mem_buff("missing")
 
 
+def test_compat_notices_a_saved_view_changed_through_get_data(device):
+    buffer = compat.MemoryBuffer("shared", 8, torch.float32, False)
+    weight = torch.ones(2, 2, device=device, requires_grad=True)
+    buffer.add(torch.zeros(3, device=device))
+    loss = (buffer.add(torch.full((2, 2), 2.0, device=device)) * weight).sum()
+    assert buffer.get_data().tolist() == [0, 0, 0, 2, 2, 2, 2]
+    buffer.get_data().mul_(5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_compat_ring_skips_no_buffer():
     ring = compat.RingMemBuffer("ring", 2, 4, torch.float32, False)
     assert compat.get_mem_buff("ring 1") is ring.buffers[1]

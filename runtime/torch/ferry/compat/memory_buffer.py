@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from ferry import _C, _buffers
@@ -68,6 +70,15 @@ class MemoryBuffer(_buffers.MemoryBuffer):
     @property
     def in_use_value(self) -> float:
         return float(round(self.average_usage() * self.total_value)) if self._samples else 0.0
+
+    def allocate(self, shape: int | Sequence[int]) -> torch.Tensor:
+        """A view that shares one version counter with the others and with `get_data()`."""
+        view = super().allocate(shape)
+        if view.numel() == 0:
+            return view
+        whole = self._counters[0]
+        start = (view.data_ptr() - whole.data_ptr()) // whole.element_size()
+        return whole[start : start + view.numel()].view(view.shape).detach()
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
         try:
