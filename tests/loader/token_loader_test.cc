@@ -204,9 +204,12 @@ TEST_P(TokenLoaderTest, DerivesFieldsAndRetriesABatchWhoseHookFailed) {
 TEST_P(TokenLoaderTest, MayBeDestroyedOnItsOwnThread) {
   std::promise<std::unique_ptr<TokenLoader>> handed_over;
   const auto freed = std::make_shared<std::promise<void>>();
-  // The hook alone holds this. It reports when the thread has ended.
-  std::shared_ptr<void> witness(
-      nullptr, [freed](void*) { freed->set_value_at_thread_exit(); });
+  // The hook alone holds this. It reports when the thread has ended, in a way
+  // that TSan can follow, which set_value_at_thread_exit is not.
+  std::shared_ptr<void> witness(nullptr, [freed](void*) {
+    thread_local const std::shared_ptr<void> at_exit(
+        nullptr, [freed](void*) { freed->set_value(); });
+  });
   const std::future<void> ended = freed->get_future();
   int calls = 0;
   std::future<std::unique_ptr<TokenLoader>> loader = handed_over.get_future();

@@ -56,17 +56,25 @@ bool RunWithFault(Role role, uint64_t seed, Fault fault, uint64_t n) {
   return sim.counters().injected_faults > 0;
 }
 
+// A positive number from the environment; 1 if it is not set.
+uint64_t Setting(const char* name) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  uint64_t value = 1;
+  if (text != nullptr && (!absl::SimpleAtoi(text, &value) || value == 0)) {
+    ADD_FAILURE() << name << " is not a positive number";
+  }
+  return value;
+}
+
 class Faults : public ::testing::TestWithParam<int> {
  protected:
   static void Sweep(Fault fault) {
-    uint64_t seeds = 1;
-    // NOLINTNEXTLINE(concurrency-mt-unsafe)
-    if (const char* text = std::getenv("FERRY_FAULT_SEEDS")) {
-      ASSERT_TRUE(absl::SimpleAtoi(text, &seeds));
-    }
+    const uint64_t seeds = Setting("FERRY_FAULT_SEEDS");
+    // Sanitizer builds are too slow to try every call.
+    const uint64_t stride = Setting("FERRY_FAULT_STRIDE");
     uint64_t faults = 0;
     for (uint64_t seed = 0; seed < seeds; ++seed) {
-      for (uint64_t n = 1; !HasFailure(); ++n, ++faults) {
+      for (uint64_t n = 1; !HasFailure(); n += stride, ++faults) {
         SCOPED_TRACE(absl::StrCat("seed ", seed, ", fault at call ", n));
         if (!RunWithFault(static_cast<Role>(GetParam()), seed, fault, n)) break;
       }
