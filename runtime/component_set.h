@@ -30,10 +30,12 @@ class ComponentSet {
           const Stats last = going->stats();
           const std::lock_guard lock(ledger->mutex);
           retire(last, ledger->retired);
+          std::erase_if(ledger->members, [going](const Member& member) {
+            return member.address == going;
+          });
         });
     const std::lock_guard lock(ledger_->mutex);
-    std::erase_if(members_, [](const auto& weak) { return weak.expired(); });
-    members_.push_back(shared);
+    ledger_->members.push_back({shared, shared.get()});
     return shared;
   }
 
@@ -45,12 +47,15 @@ class ComponentSet {
   Snapshot snapshot() const {
     Snapshot snapshot;
     const std::lock_guard lock(ledger_->mutex);
-    for (const std::weak_ptr<Component>& member : members_) {
-      if (auto living = member.lock()) {
+    snapshot.retired = ledger_->retired;
+    for (const Member& member : ledger_->members) {
+      if (auto living = member.handle.lock()) {
         snapshot.living.push_back(std::move(living));
+      } else if (!ledger_->fork.InChild()) {
+        // Its last handle is gone, but it lasts until its deleter has the lock.
+        retire_(member.address->stats(), snapshot.retired);
       }
     }
-    snapshot.retired = ledger_->retired;
     return snapshot;
   }
 
@@ -60,15 +65,20 @@ class ComponentSet {
   }
 
  private:
+  struct Member {
+    std::weak_ptr<Component> handle;
+    Component* address;
+  };
+
   struct Ledger {
     ForkDetector fork;
     std::mutex mutex;
     Stats retired;
+    std::vector<Member> members;  // Those not yet in `retired`.
   };
 
   Retire retire_;
   std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
-  std::vector<std::weak_ptr<Component>> members_;  // Under the ledger's mutex.
 };
 
 }  // namespace ferry::internal
