@@ -139,9 +139,7 @@ def pack(programs: list[Program], out: Path) -> None:
 
 
 def clear(out: Path) -> None:
-    """Leaves `out` holding only `run`. Deletes nothing but an earlier bundle's own files."""
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not is_bundle(out))):
-        raise BundleError(f"{out} exists and is not a bundle; name a new or empty folder")
+    """Makes `out` a bundle of no programs. Deletes nothing but an earlier bundle's own files."""
     out.mkdir(parents=True, exist_ok=True)
     copy_stripped(ROOT / "tools/scripts/bundle_run.sh", out / "run")
     (out / "programs.sh").write_text("")
@@ -173,13 +171,15 @@ def is_bundle(folder: Path) -> bool:
 
 
 def make_bundle(out: Path, targets: list[str]) -> None:
-    clear(out)
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not is_bundle(out))):
+        raise BundleError(f"{out} exists and is not a bundle; name a new or empty folder")
     wanted = " + ".join(f'"{target}"' for target in targets) or EVERYTHING
     query = f'kind("_(test|binary) rule", {wanted})'
     programs = parse_programs(bazel("query", "--output=streamed_jsonproto", query))
     if not programs:
         raise BundleError(f"no test or binary among {wanted}")
     bazel("build", "--keep_going", *[program.label for program in programs])
+    clear(out)
     pack(programs, out)
     if size_of(out) >= SIZE_LIMIT:
         compress(out)

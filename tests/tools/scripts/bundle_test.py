@@ -86,6 +86,12 @@ class BundleTest(unittest.TestCase):
         with self.assertRaisesRegex(bundle.BundleError, "is not a bundle"):
             bundle.make_bundle(self.folder, [])
 
+    def test_failed_build_keeps_the_earlier_bundle(self):
+        failing = mock.Mock(side_effect=[self.query(), bundle.BundleError("`bazel build` failed")])
+        with mock.patch.object(bundle, "bazel", failing):
+            self.assertRaisesRegex(bundle.BundleError, "build", bundle.make_bundle, self.out, [])
+        self.assertIn("the data\n", self.run_bundle("good_test"))
+
     def test_large_bundle_is_compressed_and_still_runs(self):
         padded = ("cc_test", [], 'cat "$1" #' + "-" * 100_000)
         with (
