@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import build_files
 import clang_tidy
 import layering
 
@@ -121,7 +122,12 @@ def check_mypy(files: Sequence[str], fix: bool) -> bool:
 
 
 def check_layering(files: Sequence[str], fix: bool) -> bool:
+    paths = [ROOT / package / build_files.BUILD_FILE for package in build_files.packages(ROOT)]
+    before = {path: path.read_bytes() for path in paths}
     problems = layering.check(ROOT, only=files, fix=fix)
+    # Deps are added unformatted, and to BUILD files that need not be among `files`.
+    edited = [str(path) for path, text in before.items() if path.read_bytes() != text]
+    run("buildifier", ["--mode=fix"], edited)
     for problem in problems:
         print(problem)
     return not problems
@@ -132,7 +138,6 @@ def check_clang_tidy(files: Sequence[str], fix: bool) -> bool:
     return clang_tidy.check(ROOT, cxx, torch_python)
 
 
-# The layering check edits BUILD files, so it comes before buildifier.
 CHECKS: dict[str, Callable[[Sequence[str], bool], bool]] = {
     "layering": check_layering,
     "buildifier": check_buildifier,

@@ -3,8 +3,10 @@
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import layering
+import lint
 from build_files import read_targets
 from includes import reachable_includes
 
@@ -103,6 +105,15 @@ class LayeringTest(unittest.TestCase):
         self.write("p/x.proto", 'import "ferry/p/y.proto";')
         self.write("p/y.proto", "")
         self.assertEqual(reachable_includes(self.root, "a.cc"), ["a.cc", "p/x.proto", "p/y.proto"])
+
+    def test_lint_formats_the_build_file_that_a_fix_edits(self):
+        self.library("loader", ["absl/status/status.h"])
+        self.library("memory")
+        with mock.patch.object(lint, "ROOT", self.root), mock.patch.object(lint, "run") as run:
+            self.assertTrue(lint.check_layering(["loader/a.h", "memory/a.h"], fix=True))
+        run.assert_called_once_with(
+            "buildifier", ["--mode=fix"], [str(self.root / "loader/BUILD.bazel")]
+        )
 
 
 if __name__ == "__main__":
