@@ -18,6 +18,13 @@ die() {
 
 has() { type -P "$1" >/dev/null; }
 
+# answer_help ARGUMENT...: given --help, prints the script's opening comment and exits.
+answer_help() {
+  [[ "${1:-}" == -h || "${1:-}" == --help ]] || return 0
+  sed -n '1d; /^#/!q; s/^# \?//p' "$0"
+  exit
+}
+
 fetch_micromamba() {
   local target="$1" partial="$1.partial"
   local remedy="install micromamba, mamba or conda, put it on PATH and run this again"
@@ -93,3 +100,10 @@ ensure_environment() {
 }
 
 ensure_build_environment() { ensure_environment env "$ferry_root/third_party/environment.yml"; }
+
+# run_python SCRIPT ARGUMENT...: becomes a script of this folder, under the pinned Python.
+run_python() {
+  FERRY_PREFIX="$(ensure_build_environment)" || return
+  export FERRY_PREFIX FERRY_CACHE_DIR="$ferry_cache"
+  exec "$FERRY_PREFIX/bin/python3" -B "$ferry_root/tools/scripts/$1" "${@:2}"
+}
