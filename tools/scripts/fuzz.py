@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -42,17 +43,8 @@ TARGETS = {
     ],
 }
 
-# As --config=asan in .bazelrc, which says why.
-SANITIZE = [
-    "-O1",
-    "-g1",
-    "-DNDEBUG_SANITIZER",
-    "-D_GLIBCXX_ASSERTIONS",
-    "-w",
-    "-fsanitize=address,undefined,float-cast-overflow",
-    "-fno-sanitize-recover=all",
-    "-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute",
-]
+# These follow the flags of --config=asan, and so win.
+SANITIZE = ["-O1", "-w", "-D_GLIBCXX_ASSERTIONS", "-fsanitize=float-cast-overflow"]
 COVERAGE = ["-fsanitize-coverage=trace-pc,trace-cmp"]
 RUN_ENVIRONMENT = {
     "ASAN_OPTIONS": "detect_container_overflow=0",
@@ -62,6 +54,12 @@ RUN_ENVIRONMENT = {
 
 def output_of(*command: str | Path) -> str:
     return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+
+
+def sanitizer_flags() -> list[str]:
+    """Those of --config=asan, without which instrumented code and the prebuilt Abseil disagree."""
+    lines = re.findall(r"^build:(?:sanitizer|asan) .*", (ROOT / ".bazelrc").read_text(), re.M)
+    return re.findall(r"--copt=(\S+)", " ".join(lines)) + SANITIZE
 
 
 def label(target: str) -> str:
@@ -132,7 +130,7 @@ class Builder:
             if source == HOOKS:
                 objects.append(self.compile(command, []))
             elif source == f"{test}.cc" or (linked and wanted):
-                objects.append(self.compile(command, SANITIZE + COVERAGE))
+                objects.append(self.compile(command, sanitizer_flags() + COVERAGE))
         # The test's own objects and its main function give way to libFuzzer.
         libraries = [
             argument
@@ -204,11 +202,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/scripts/fuzz", description=__doc__)
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; all by default")
     parser.add_argument("--seconds", type=int, default=120, help="for each target")
-    parser.add_argument("--clang", default="clang++")
+    parser.add_argument("--clang", default="clang++", help="the Clang whose libFuzzer to link")
     parser.add_argument(
         "--folder",
         type=Path,
-        default=Path.home() / ".cache/ferry/fuzz",
+        default=Path(os.environ["FERRY_CACHE_DIR"], "fuzz"),
         help="keeps the fuzzers, their corpora and the inputs that failed",
     )
     args = parser.parse_args()
