@@ -70,6 +70,21 @@ class PublicSurfaceTest(unittest.TestCase):
         flags = [f"--{name}" for name in re.findall(r"ABSL_FLAG\([^,]+,\s*(\w+)", source)]
         self.assertCountEqual(listed("Command lines", "trainer"), flags)
 
+    def test_the_page_lists_exactly_ferryctls_commands_and_flags(self):
+        commands = {}
+        for path in (ROOT / "tools/ferryctl").glob("*.cc"):
+            if body := re.search(r"^Command \w+Command\(\) \{.*", path.read_text(), re.S | re.M):
+                flags = re.findall(r'\{"(\w+)",', body[0])
+                commands[f"ferryctl {path.stem}"] = {f"--{name}" for name in flags}
+        page = {name: set(flags) for (name,), flags in rows("Command lines") if name != "trainer"}
+        self.assertEqual(page, commands)
+
+    def test_the_module_the_package_and_the_page_have_one_version(self):
+        for name in ("MODULE.bazel", "pyproject.toml"):
+            (version,) = re.findall(r'^ *version = "(.*)"', (ROOT / name).read_text(), re.M)
+            row = f"| Ferry, and `ferry-torch` | {version} |"
+            self.assertIn(row, (ROOT / "docs/compatibility.md").read_text(), name)
+
 
 if __name__ == "__main__":
     unittest.main()
