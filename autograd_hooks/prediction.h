@@ -12,10 +12,11 @@ namespace ferry {
 
 // What a profiled step would cost under some options, once they are learned.
 struct StepPrediction {
-  int64_t step_nanos = 0;  // From the first save to the last use.
-  int64_t compute_nanos =
-      0;                    // The same with nothing moved, coded or recomputed.
-  size_t needed_bytes = 0;  // The device memory that that would take.
+  // From the first save to the last use.
+  int64_t step_nanos = 0;
+  // That time, and the device memory, with nothing moved, coded or recomputed.
+  int64_t compute_nanos = 0;
+  size_t needed_bytes = 0;
   size_t peak_device_bytes = 0;
   size_t offloaded_bytes = 0;  // Sent to the host in one step.
   size_t coded_bytes = 0;      // Before coding.

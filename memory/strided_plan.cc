@@ -1,14 +1,13 @@
 #include "ferry/memory/strided_plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
-#include <cstdint>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "ferry/memory/device/strided_copy.h"
 
 namespace ferry::internal {
 namespace {
@@ -56,27 +55,14 @@ absl::StatusOr<StridedCopy> PlanStridedCopy(const Tensor& dst,
         " dimensions; the limit is ", StridedCopy::kMaxRank));
   }
 
-  // The widest word, up to 16 bytes, that divides every address.
-  size_t bits = 16 | merged.front().extent |
-                reinterpret_cast<uintptr_t>(dst.data()) |
-                reinterpret_cast<uintptr_t>(src.data());
-  for (size_t i = 1; i < merged.size(); ++i) {
-    bits |= merged[i].dst_stride | merged[i].src_stride;
-  }
-  const size_t word = size_t{1} << std::countr_zero(bits);
-  merged.front() = {merged.front().extent / word, word, word};
-  if (merged.size() > 1 && merged.front().extent == 1) {
-    merged.erase(merged.begin());
-  }
-
-  StridedCopy copy{.dst = dst.data(), .src = src.data(), .element_size = word};
+  StridedCopy copy{.dst = dst.data(), .src = src.data()};
   for (auto axis = merged.rbegin(); axis != merged.rend();
        ++axis, ++copy.rank) {
     copy.shape[copy.rank] = axis->extent;
     copy.dst_strides[copy.rank] = axis->dst_stride;
     copy.src_strides[copy.rank] = axis->src_stride;
   }
-  return copy;
+  return Simplify(copy);
 }
 
 bool IsFlat(const StridedCopy& copy) {

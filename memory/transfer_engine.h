@@ -87,9 +87,10 @@ class TransferEngine : public std::enable_shared_from_this<TransferEngine> {
                              const FenceSet& after,
                              const BulkOptions& options = {});
 
-  // Copies `regions` between any device and pinned memory, with one kernel on
-  // `stream` itself, so that bulk traffic cannot hold it up. For batches and
-  // metrics: it takes multiprocessors from compute while it runs.
+  // Copies `regions` between any device and pinned memory on `stream` itself,
+  // in a way that bulk traffic cannot hold up: by a kernel, or for one upload
+  // of up to 24 KiB with the command itself. For batches and metrics: the
+  // kernel takes multiprocessors from compute while it runs.
   absl::StatusOr<Fence> Express(absl::Span<const CopyRegion> regions,
                                 Stream& stream);
 

@@ -64,9 +64,8 @@ absl::Status CudaLauncher::Encode(const EncodeJob& job, uint64_t* coded_size,
   FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
   std::shared_ptr<Cursor> cursor;
   void* word = job.primary + offsetof(Header, cursor);
-  // A graph may be replayed on any stream, and after the codec is gone. The
-  // per-thread default stream is one handle for many streams.
-  if (capturing || NativeStream(stream) == cudaStreamPerThread) {
+  // A graph may be replayed on any stream, and after the codec is gone.
+  if (capturing) {
     FERRY_RETURN_IF_ERROR(stream.Fill(word, 0, sizeof(uint64_t)));
   } else {
     FERRY_ASSIGN_OR_RETURN(cursor, CursorOf(stream));

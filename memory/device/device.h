@@ -46,7 +46,8 @@ struct DeviceMemoryInfo {
 
 // One GPU, or a stand-in for one: bytes and ordering only. Thread-safe, and
 // always owned by a shared_ptr. No call depends on, or changes, the calling
-// thread's current CUDA device, and none breaks another thread's graph capture.
+// thread's current CUDA device. None breaks another thread's graph capture, but
+// for SynchronizeAll if the device has not been shown the capturing stream.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   // Every address from Allocate is a multiple of this.

@@ -7,11 +7,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
+#include "ferry/memory/base/quote.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/device/host/host_device.h"
 
@@ -54,8 +54,8 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(absl::string_view name,
     return OpenCuda(ordinal);
   }
   return absl::InvalidArgumentError(
-      absl::StrCat("\"", absl::CHexEscape(name.substr(0, 64)),
-                   "\" is not a device; use auto, cuda, cuda:N or host"));
+      absl::StrCat(internal::Quote(name),
+                   " is not a device; use auto, cuda, cuda:N or host"));
 }
 
 }  // namespace ferry

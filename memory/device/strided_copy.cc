@@ -65,6 +65,7 @@ void Widen(StridedCopy& copy) {
   copy.element_size = bits & (~bits + 1);
   copy.shape[last] = row / copy.element_size;
   copy.dst_strides[last] = copy.src_strides[last] = copy.element_size;
+  if (last > 0 && copy.shape[last] == 1) --copy.rank;
 }
 
 template <size_t kSize>

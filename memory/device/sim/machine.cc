@@ -47,7 +47,7 @@ Machine::Lock::Lock(Machine& machine)
 }
 
 Machine::Lock::~Lock() {
-  const std::vector<SimScheduler::Body> spent = machine_.scheduler.TakeSpent();
+  const std::vector<Scheduler::Body> spent = machine_.scheduler.TakeSpent();
   lock_.unlock();
 }
 
@@ -75,7 +75,7 @@ absl::Status Machine::BeginAllocation(absl::string_view what) {
       absl::StrCat("injected fault in ", what, ": out of memory"));
 }
 
-SimLane& Machine::AddLane(std::string name) {
+Lane& Machine::AddLane(std::string name) {
   lanes.push_back({.index = scheduler.AddLane(), .name = std::move(name)});
   return lanes.back();
 }
@@ -118,7 +118,7 @@ absl::StatusOr<Work> Machine::Prepare(Work::Kind kind, absl::string_view name,
   return work;
 }
 
-absl::Status Machine::CheckRaces(const Work& work, const SimLane* lane) {
+absl::Status Machine::CheckRaces(const Work& work, const Lane* lane) {
   for (const Touch& touch : work.touches) {
     const Region& region = *touch.region;
     const AccessHistory::Use* earlier = region.history.FindConflict(
@@ -142,7 +142,7 @@ absl::Status Machine::CheckHostAccess(const Work& work) {
   return CheckRaces(work, nullptr);
 }
 
-absl::Status Machine::Submit(SimLane& lane, Work&& work) {
+absl::Status Machine::Submit(Lane& lane, Work&& work) {
   FERRY_RETURN_IF_ERROR(device_.health());
   if (lane.capture != 0) {
     lane.captured.push_back(std::move(work));
@@ -152,7 +152,7 @@ absl::Status Machine::Submit(SimLane& lane, Work&& work) {
   FERRY_RETURN_IF_ERROR(CheckRaces(work, &lane));
   AdvanceTime(lane, work);
   // The touches keep the bytes allocated until the body has run.
-  SimScheduler::Body body;
+  Scheduler::Body body;
   if (work.body) {
     body = [run = std::move(work.body), held = work.touches] { run(); };
   }
@@ -165,7 +165,7 @@ absl::Status Machine::Submit(SimLane& lane, Work&& work) {
   return absl::OkStatus();
 }
 
-void Machine::AdvanceTime(SimLane& lane, const Work& work) {
+void Machine::AdvanceTime(Lane& lane, const Work& work) {
   if (work.kind == Work::Kind::kBookkeeping) return;
   size_t up = 0;
   size_t down = 0;
@@ -196,7 +196,7 @@ void Machine::AdvanceTime(SimLane& lane, const Work& work) {
   }
 }
 
-Epoch Machine::Push(SimLane& lane, SimScheduler::Body body, Epoch after) {
+Epoch Machine::Push(Lane& lane, Scheduler::Body body, Epoch after) {
   idle_polls_ = 0;
   if (!device_.health().ok()) scheduler.Abandon();
   const Epoch epoch = scheduler.Push(lane.index, std::move(body), after);
@@ -205,7 +205,7 @@ Epoch Machine::Push(SimLane& lane, SimScheduler::Body body, Epoch after) {
   return epoch;
 }
 
-Mark Machine::Record(SimLane& lane) {
+Mark Machine::Record(Lane& lane) {
   lane.clock.Join(host_clock_);
   const Epoch epoch = Push(lane, nullptr);
   return {.epoch = epoch,
@@ -214,7 +214,7 @@ Mark Machine::Record(SimLane& lane) {
           .polls_left = 1 + scheduler.Draw(kMaxPolls)};
 }
 
-void Machine::Wait(SimLane& lane, const Mark& mark) {
+void Machine::Wait(Lane& lane, const Mark& mark) {
   ++counters.stream_waits;
   Push(lane, nullptr, mark.epoch);
   lane.clock.Join(mark.clock);
@@ -252,7 +252,7 @@ absl::Status Machine::Await(const Mark& mark, Lock& lock) {
 
 Mark Machine::Everything() const {
   Mark mark;
-  for (const SimLane& lane : lanes) {
+  for (const Lane& lane : lanes) {
     mark.clock.Join(lane.clock);
     mark.time = std::max(mark.time, lane.time);
     const Epoch tail{.lane = lane.index, .position = lane.clock.at(lane.index)};
@@ -261,7 +261,7 @@ Mark Machine::Everything() const {
   return mark;
 }
 
-void Machine::Resume(const SimLane& lane) {
+void Machine::Resume(const Lane& lane) {
   scheduler.Release(lane.index);
   resumed_.notify_all();
 }

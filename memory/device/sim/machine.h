@@ -54,7 +54,7 @@ struct Mark {
   uint64_t polls_left = 0;
 };
 
-struct SimLane {
+struct Lane {
   size_t index = 0;
   std::string name;
   VectorClock clock;
@@ -88,7 +88,7 @@ class Machine {
   absl::Status BeginCall(absl::string_view what);
   absl::Status BeginAllocation(absl::string_view what);
 
-  SimLane& AddLane(std::string name);
+  Lane& AddLane(std::string name);
 
   // Fails for memory that is pageable, freed or too short.
   absl::StatusOr<Work> Prepare(Work::Kind kind, absl::string_view name,
@@ -96,27 +96,27 @@ class Machine {
 
   // Checks the work for races and queues it, or adds it to the lane's capture.
   // It leaves `work` alone if it fails.
-  absl::Status Submit(SimLane& lane, Work&& work);
+  absl::Status Submit(Lane& lane, Work&& work);
 
   absl::Status CheckHostAccess(const Work& work);
 
-  Mark Record(SimLane& lane);
-  void Wait(SimLane& lane, const Mark& mark);
+  Mark Record(Lane& lane);
+  void Wait(Lane& lane, const Mark& mark);
   bool Poll(Mark& mark);
   absl::Status Await(const Mark& mark, Lock& lock);
 
   // A mark after the work of every lane.
   Mark Everything() const;
 
-  void Resume(const SimLane& lane);
+  void Resume(const Lane& lane);
 
   // Keeps `finding` in races, and returns it as an error.
   absl::Status Report(std::string finding);
 
   const SimOptions options;
-  std::deque<SimLane> lanes;
+  std::deque<Lane> lanes;
   AddressSpace memory;
-  SimScheduler scheduler;
+  Scheduler scheduler;
   SimCounters counters;
   std::vector<std::string> races;
   std::map<std::string, int64_t, std::less<>> kernel_times;
@@ -128,9 +128,9 @@ class Machine {
 
  private:
   // `lane` is null for the host.
-  absl::Status CheckRaces(const Work& work, const SimLane* lane);
-  void AdvanceTime(SimLane& lane, const Work& work);
-  Epoch Push(SimLane& lane, SimScheduler::Body body, Epoch after = {});
+  absl::Status CheckRaces(const Work& work, const Lane* lane);
+  void AdvanceTime(Lane& lane, const Work& work);
+  Epoch Push(Lane& lane, Scheduler::Body body, Epoch after = {});
 
   Device& device_;
   std::mutex mutex_;

@@ -19,16 +19,16 @@ constexpr std::array<uint64_t, 4> kEagerness = {0, 1, 4, 12};
 
 }  // namespace
 
-SimScheduler::SimScheduler(uint64_t seed)
+Scheduler::Scheduler(uint64_t seed)
     : random_(seed), eagerness_(kEagerness[seed % kEagerness.size()]) {}
 
-size_t SimScheduler::AddLane() {
+size_t Scheduler::AddLane() {
   lanes_.emplace_back();
   return lanes_.size() - 1;
 }
 
-Epoch SimScheduler::Push(size_t lane, Body body, Epoch after) {
-  Lane& queue = lanes_[lane];
+Epoch Scheduler::Push(size_t lane, Body body, Epoch after) {
+  Queue& queue = lanes_[lane];
   queue.pending.push_back({.body = std::move(body), .after = after});
   busy_.insert(lane);
   const Epoch epoch{.lane = lane, .position = queue.run + queue.pending.size()};
@@ -37,8 +37,8 @@ Epoch SimScheduler::Push(size_t lane, Body body, Epoch after) {
   return epoch;
 }
 
-void SimScheduler::Hold(size_t lane, bool delay) {
-  Lane& queue = lanes_[lane];
+void Scheduler::Hold(size_t lane, bool delay) {
+  Queue& queue = lanes_[lane];
   const uint64_t tail = queue.run + queue.pending.size();
   if (delay) {
     queue.delayed_after.push_back(tail);
@@ -47,12 +47,12 @@ void SimScheduler::Hold(size_t lane, bool delay) {
   }
 }
 
-void SimScheduler::Release(size_t lane) {
+void Scheduler::Release(size_t lane) {
   lanes_[lane].stalled_after = kNever;
   lanes_[lane].delayed_after.clear();
 }
 
-void SimScheduler::EndDelays(const VectorClock& needed) {
+void Scheduler::EndDelays(const VectorClock& needed) {
   for (const size_t index : busy_) {
     auto& delays = lanes_[index].delayed_after;
     while (!delays.empty() && delays.front() < needed.at(index)) {
@@ -61,41 +61,41 @@ void SimScheduler::EndDelays(const VectorClock& needed) {
   }
 }
 
-uint64_t SimScheduler::Limit(size_t index) const {
-  const Lane& lane = lanes_[index];
+uint64_t Scheduler::Limit(size_t index) const {
+  const Queue& lane = lanes_[index];
   const uint64_t delay =
       lane.delayed_after.empty() ? kNever : lane.delayed_after.front();
   return std::max(lane.run, std::min(lane.stalled_after, delay));
 }
 
-bool SimScheduler::IsHeld(const VectorClock& needed) const {
+bool Scheduler::IsHeld(const VectorClock& needed) const {
   return std::ranges::any_of(
       busy_, [&](size_t index) { return needed.at(index) > Limit(index); });
 }
 
-bool SimScheduler::IsStalled(const VectorClock& needed) const {
+bool Scheduler::IsStalled(const VectorClock& needed) const {
   return std::ranges::any_of(busy_, [&](size_t index) {
-    const Lane& lane = lanes_[index];
+    const Queue& lane = lanes_[index];
     return needed.at(index) > std::max(lane.run, lane.stalled_after);
   });
 }
 
-void SimScheduler::Run(const VectorClock& needed) {
+void Scheduler::Run(const VectorClock& needed) {
   EndDelays(needed);
   while (Step(&needed)) {
   }
 }
 
-void SimScheduler::RunSome(size_t count) {
+void Scheduler::RunSome(size_t count) {
   while (count-- > 0 && Step(nullptr)) {
   }
 }
 
-bool SimScheduler::Step(const VectorClock* needed) {
+bool Scheduler::Step(const VectorClock* needed) {
   size_t candidates = 0;
   size_t chosen = 0;
   for (const size_t index : busy_) {
-    const Lane& lane = lanes_[index];
+    const Queue& lane = lanes_[index];
     const uint64_t limit = needed != nullptr ? needed->at(index) : Limit(index);
     if (lane.run < limit && HasRun(lane.pending.front().after) &&
         Draw(++candidates) == 0) {
@@ -103,7 +103,7 @@ bool SimScheduler::Step(const VectorClock* needed) {
     }
   }
   if (candidates == 0) return false;
-  Lane& lane = lanes_[chosen];
+  Queue& lane = lanes_[chosen];
   if (Body& body = lane.pending.front().body) {
     body();
     spent_.push_back(std::move(body));
@@ -115,7 +115,7 @@ bool SimScheduler::Step(const VectorClock* needed) {
   return true;
 }
 
-void SimScheduler::Abandon() {
+void Scheduler::Abandon() {
   for (const size_t index : busy_) {
     for (Operation& operation : lanes_[index].pending) {
       spent_.push_back(std::move(operation.body));
@@ -126,11 +126,11 @@ void SimScheduler::Abandon() {
   pending_ = 0;
 }
 
-std::vector<SimScheduler::Body> SimScheduler::TakeSpent() {
+std::vector<Scheduler::Body> Scheduler::TakeSpent() {
   return std::exchange(spent_, {});
 }
 
-uint64_t SimScheduler::Draw(uint64_t bound) {
+uint64_t Scheduler::Draw(uint64_t bound) {
   // SplitMix64.
   uint64_t z = random_ += 0x9e3779b97f4a7c15;
   z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;

@@ -15,11 +15,11 @@ namespace ferry::internal::sim {
 
 // Holds each lane's queued operations, and runs them in an order that is legal
 // and otherwise drawn from a seed. Thread-compatible.
-class SimScheduler {
+class Scheduler {
  public:
   using Body = std::function<void()>;
 
-  explicit SimScheduler(uint64_t seed);
+  explicit Scheduler(uint64_t seed);
 
   size_t AddLane();
 
@@ -63,7 +63,7 @@ class SimScheduler {
     Body body;
     Epoch after;
   };
-  struct Lane {
+  struct Queue {
     std::deque<Operation> pending;
     uint64_t run = 0;
     // The last position that may run.
@@ -78,7 +78,7 @@ class SimScheduler {
   // null, those not held back. False if there is none.
   bool Step(const VectorClock* needed);
 
-  std::deque<Lane> lanes_;
+  std::deque<Queue> lanes_;
   std::set<size_t> busy_;
   std::vector<Body> spent_;
   size_t pending_ = 0;

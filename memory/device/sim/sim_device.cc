@@ -34,9 +34,9 @@ struct SimGraph {
 
 namespace {
 
+using internal::sim::Lane;
 using internal::sim::Machine;
 using internal::sim::Region;
-using internal::sim::SimLane;
 using internal::sim::SimStream;
 using internal::sim::Work;
 
@@ -57,7 +57,7 @@ class Simulator final : public SimDevice {
     void* handle = nullptr;
     {
       const Machine::Lock lock(machine_);
-      SimLane& lane = machine_.AddLane(options.name);
+      Lane& lane = machine_.AddLane(options.name);
       handle = &lane;
       lanes_[handle] = &lane;
     }
@@ -67,7 +67,7 @@ class Simulator final : public SimDevice {
   absl::StatusOr<std::shared_ptr<Stream>> BorrowStream(void* handle) override {
     FERRY_RETURN_IF_ERROR(health());
     const Machine::Lock lock(machine_);
-    SimLane*& lane = lanes_[handle];
+    Lane*& lane = lanes_[handle];
     if (lane == nullptr) {
       lane = &machine_.AddLane(handle == nullptr ? "default" : "borrowed");
     }
@@ -82,7 +82,7 @@ class Simulator final : public SimDevice {
     RunDeferred();
     FERRY_RETURN_IF_ERROR(machine_.BeginAllocation("Device::Allocate"));
     const Machine::Lock lock(machine_);
-    SimLane& lane = LaneOf(stream);
+    Lane& lane = LaneOf(stream);
     const size_t allocated = machine_.memory.stats().allocated_bytes;
     const size_t room = machine_.options.memory_limit - allocated;
     const std::shared_ptr<Region> region =
@@ -113,7 +113,7 @@ class Simulator final : public SimDevice {
       return absl::InvalidArgumentError(absl::StrCat(
           "cannot free ", size, " bytes that are not a live allocation"));
     }
-    SimLane& lane = LaneOf(stream);
+    Lane& lane = LaneOf(stream);
     if (lane.capture == 0) {
       status.Update(FreeNow(region, lane));
     } else if (lane.capture == region->capture) {
@@ -181,7 +181,7 @@ class Simulator final : public SimDevice {
   absl::Status SynchronizeAll() override {
     FERRY_RETURN_IF_ERROR(machine_.BeginCall("Device::SynchronizeAll"));
     Machine::Lock lock(machine_);
-    if (std::ranges::any_of(machine_.lanes, &SimLane::capture)) {
+    if (std::ranges::any_of(machine_.lanes, &Lane::capture)) {
       return absl::FailedPreconditionError(
           "the device cannot be synchronised during a CUDA graph capture");
     }
@@ -257,7 +257,7 @@ class Simulator final : public SimDevice {
 
   void ResumeAll() override {
     const Machine::Lock lock(machine_);
-    for (const SimLane& lane : machine_.lanes) machine_.Resume(lane);
+    for (const Lane& lane : machine_.lanes) machine_.Resume(lane);
   }
 
   void RunReadyWork() override {
@@ -305,7 +305,7 @@ class Simulator final : public SimDevice {
     auto graph = std::make_shared<SimGraph>();
     graph->device = this;
     const Machine::Lock lock(machine_);
-    SimLane& lane = LaneOf(stream);
+    Lane& lane = LaneOf(stream);
     if (std::exchange(lane.capture, 0) == 0) {
       return absl::FailedPreconditionError("the stream is not being captured");
     }
@@ -349,7 +349,7 @@ class Simulator final : public SimDevice {
   }
 
  private:
-  SimLane& LaneOf(Stream& stream) const {
+  Lane& LaneOf(Stream& stream) const {
     ABSL_CHECK(&stream.device() == this) << "the stream is another device's";
     return static_cast<SimStream&>(stream).lane();
   }
@@ -362,7 +362,7 @@ class Simulator final : public SimDevice {
   }
 
   absl::Status Poison(absl::string_view name, const Region& region,
-                      SimLane& lane) {
+                      Lane& lane) {
     FERRY_ASSIGN_OR_RETURN(
         Work work, machine_.Prepare(Work::Kind::kBookkeeping, name,
                                     {Access::Write(region.data, region.size)}));
@@ -372,7 +372,7 @@ class Simulator final : public SimDevice {
     return machine_.Submit(lane, std::move(work));
   }
 
-  absl::Status FreeNow(const std::shared_ptr<Region>& region, SimLane& lane) {
+  absl::Status FreeNow(const std::shared_ptr<Region>& region, Lane& lane) {
     if (region->freed_at != 0) {
       return machine_.Report(absl::StrCat("use after free: a block of ",
                                           region->size, " is freed twice"));
@@ -386,7 +386,7 @@ class Simulator final : public SimDevice {
   mutable internal::sim::WaitSites wait_sites_;
   internal::StreamRegistry streams_;
   // Guarded by the machine's lock.
-  std::map<void*, SimLane*> lanes_;
+  std::map<void*, Lane*> lanes_;
   uint64_t captures_ = 0;
 };
 

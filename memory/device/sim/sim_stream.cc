@@ -116,7 +116,7 @@ void AddRuns(const StridedCopy& copy, bool write, std::vector<Access>& out) {
 }  // namespace
 
 SimStream::SimStream(std::shared_ptr<Device> device, Machine& machine,
-                     SimLane& lane, void* handle)
+                     Lane& lane, void* handle)
     : Stream(std::move(device)),
       machine_(machine),
       lane_(lane),

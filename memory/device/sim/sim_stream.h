@@ -18,10 +18,10 @@ namespace ferry::internal::sim {
 // The lane and its work belong to the machine, and outlive the stream.
 class SimStream final : public Stream {
  public:
-  SimStream(std::shared_ptr<Device> device, Machine& machine, SimLane& lane,
+  SimStream(std::shared_ptr<Device> device, Machine& machine, Lane& lane,
             void* handle);
 
-  SimLane& lane() const { return lane_; }
+  Lane& lane() const { return lane_; }
 
   void* native_handle() const override { return handle_; }
   absl::StatusOr<Fence> Record() override { return MakeFence(false); }
@@ -47,7 +47,7 @@ class SimStream final : public Stream {
                      std::function<void()> body);
 
   Machine& machine_;
-  SimLane& lane_;
+  Lane& lane_;
   void* handle_;
 };
 
