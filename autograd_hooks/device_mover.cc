@@ -37,20 +37,6 @@ absl::Status RefuseCapture(const Stream& stream) {
 
 Payload& Of(Entry& entry) { return static_cast<Payload&>(entry); }
 
-// One piece of pinned memory. Coding is optional, so at the pinned limit this
-// gives up rather than wait for the device.
-absl::StatusOr<PinnedPool::Scattered> AllocateSpill(PinnedPool& pool,
-                                                    size_t size) {
-  const PinnedPool::Stats stats = pool.stats();
-  if (size + PinnedPool::kAlignment <=
-      stats.limit_bytes - stats.reserved_bytes) {
-    return pool.AllocateForStreams(size);
-  }
-  absl::StatusOr<PinnedPool::Scattered> block = pool.AllocateScattered(size);
-  if (!block.ok() || block->pieces.size() == 1) return block;
-  return absl::ResourceExhaustedError("no pinned block holds a spill");
-}
-
 }  // namespace
 
 void Payload::Hold(Storage storage, Stream& stream) {
@@ -94,28 +80,52 @@ absl::StatusOr<Fence> DeviceMover::RunCodec(
   return end;
 }
 
+absl::StatusOr<PinnedPool::Scattered> DeviceMover::AllocateSpill(size_t size) {
+  PinnedPool& pool = engine_.pinned_pool();
+  const PinnedPool::Stats stats = pool.stats();
+  const size_t padded = RoundUp(size, PinnedPool::kAlignment);
+  // Coding is optional. It does not wait for the device at the pinned limit,
+  // nor grow a settled pool whose free bytes are merely in pieces.
+  const bool may_pin =
+      padded + PinnedPool::kAlignment <=
+          stats.limit_bytes - stats.reserved_bytes &&
+      !(settled_ && padded <= stats.reserved_bytes - stats.live_bytes);
+  return may_pin ? pool.AllocateForStreams(size)
+                 : pool.TryAllocateForStreams(size);
+}
+
+absl::Status DeviceMover::KeepPinnedSlack(const Entry& entry) {
+  if (compression_ == Compression::kOff) return absl::OkStatus();
+  pinned_slack_ = std::max(pinned_slack_, entry.span_size);
+  if (settled_) return absl::OkStatus();
+  const absl::Status status = engine_.pinned_pool().KeepFree(pinned_slack_);
+  return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+}
+
 absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
   FERRY_ASSIGN_OR_RETURN(
       PinnedPool::Scattered host,
-      AllocateSpill(engine_.pinned_pool(),
-                    SpillSize(entry.dtype, entry.span_size, capacity)));
+      AllocateSpill(SpillSize(entry.dtype, entry.span_size, capacity)));
+  FERRY_RETURN_IF_ERROR(KeepPinnedSlack(entry));
   const Storage& spill = host.pieces.front();
   FERRY_ASSIGN_OR_RETURN(Storage primary,
                          engine_.allocator().Allocate(capacity, *stream_));
   FERRY_RETURN_IF_ERROR(stream_->WaitFor(host.after));
   const PlainRange plain{&payload.bytes, payload.span_at, entry.span_size,
                          entry.dtype};
-  FERRY_ASSIGN_OR_RETURN(Fence done, RunCodec(kEncodeTrack, payload, [&] {
-                           return codec_.Encode(plain, primary, spill,
-                                                *stream_);
-                         }));
-  for (const Storage* touched : {&spill, plain.storage}) {
+  FERRY_ASSIGN_OR_RETURN(Tensor coded_size, observer_.NextSizeWord(spill));
+  const auto encode = [&] {
+    return codec_.Encode(plain, primary, spill, *stream_, coded_size);
+  };
+  FERRY_ASSIGN_OR_RETURN(Fence done, RunCodec(kEncodeTrack, payload, encode));
+  for (const Storage* touched :
+       {&spill, plain.storage, &coded_size.storage()}) {
     touched->RecordFence(done);
   }
   observer_.AddCoding({entry.item, entry.dtype, entry.span_size, capacity,
-                       spill, std::move(done)});
+                       std::move(coded_size), std::move(done)});
   payload.spill = spill;
   discarded_->push_back(std::exchange(payload.bytes, std::move(primary)));
   return absl::OkStatus();
@@ -151,6 +161,7 @@ absl::Status DeviceMover::Offload(Entry& entry) {
         " or saved_tensors.device_budget"));
   }
   FERRY_RETURN_IF_ERROR(host.status());
+  FERRY_RETURN_IF_ERROR(KeepPinnedSlack(entry));
 
   Regions regions;
   size_t offset = coded ? 0 : payload.span_at;

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/entry.h"
 #include "ferry/autograd_hooks/observer.h"
+#include "ferry/autograd_hooks/options.h"
 #include "ferry/memory/codec/codec.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/storage.h"
@@ -59,10 +60,19 @@ struct Payload : Entry {
 using Discarded = absl::InlinedVector<Storage, 4>;
 
 // Moves the bytes of Payloads. It decides nothing. Thread-compatible.
+//
+// Note [A settled pool]
+// With compression, plans follow the data and the clock for as long as a run
+// lasts. Yet a coded storage and its spill together have the plain size, so
+// whichever are coded, a step pins its live bytes less what the device holds:
+// the same to within one storage. So while a kind of step is new, one storage's
+// worth of the pool is kept free. Once it has settled, its recipes are fixed,
+// and that slack absorbs every later plan.
 class DeviceMover final : public Mover {
  public:
-  DeviceMover(TransferEngine& engine, Observer& observer)
-      : engine_(engine), observer_(observer) {}
+  DeviceMover(TransferEngine& engine, Observer& observer,
+              Compression compression)
+      : engine_(engine), observer_(observer), compression_(compression) {}
 
   // Sets the trainer's stream, and the place for what is discarded, for the
   // moves that follow.
@@ -74,6 +84,9 @@ class DeviceMover final : public Mover {
   // Whether the codec's kernels are timed even without a trace.
   void set_timing(bool timing) { timing_ = timing; }
 
+  // See Note [A settled pool].
+  void set_settled(bool settled) { settled_ = settled; }
+
   absl::Status Encode(Entry& entry, size_t capacity) override;
   absl::Status Decode(Entry& entry) override;
   absl::Status Offload(Entry& entry) override;
@@ -83,16 +96,22 @@ class DeviceMover final : public Mover {
   bool HeldElsewhere(const Entry& entry) const override;
 
  private:
+  absl::StatusOr<PinnedPool::Scattered> AllocateSpill(size_t size);
+  absl::Status KeepPinnedSlack(const Entry& entry);
+
   // Runs one of the codec's kernels, and returns a fence after it.
   absl::StatusOr<Fence> RunCodec(const char* track, const Payload& payload,
                                  absl::FunctionRef<absl::Status()> launch);
 
   TransferEngine& engine_;
   Observer& observer_;
+  const Compression compression_;
   Codec codec_;
   Stream* stream_ = nullptr;
   Discarded* discarded_ = nullptr;
   bool timing_ = false;
+  bool settled_ = false;
+  size_t pinned_slack_ = 0;
 };
 
 }  // namespace ferry::internal

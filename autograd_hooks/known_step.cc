@@ -19,6 +19,9 @@ namespace {
 // so every recipe is used until this many steps have been timed.
 constexpr uint64_t kStepsToLearnRecipes = 2;
 
+// Enough for several timed steps to have been learned from.
+constexpr uint64_t kStepsToSettle = 100;
+
 // Every so many steps a step is timed, and raw data is given another try.
 constexpr uint64_t kRefreshPeriod = 512;
 
@@ -64,6 +67,7 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
                     now.placement == before.placement &&
                     now.span_size == before.span_size;
   }
+  if (!same_sizes && timed) count_at_resize_ = count_;
   if (same_sizes ? !same_details : timed) Adopt(seen);
 }
 
@@ -96,13 +100,22 @@ bool KnownStep::WantsTiming() const {
          (count_ >= 16 && std::has_single_bit(count_));
 }
 
+bool KnownStep::settled() const {
+  return count_ - count_at_resize_ >= kStepsToSettle;
+}
+
 std::shared_ptr<const Plan> KnownStep::PlanFor(
     double scale, const StepProfile::Rates& rates,
     const SavedTensorOptions& options) {
-  PlannerHints hints{.all_recipes = count_ < kStepsToLearnRecipes};
-  if (plan_ == nullptr || (planned_with_all_recipes_ && !hints.all_recipes)) {
-    plan_ = MakePlan(Profile(rates), options, hints);
-    planned_with_all_recipes_ = hints.all_recipes && !recipe_nanos_.empty();
+  const bool all_recipes = count_ < kStepsToLearnRecipes;
+  PlannerHints hints;
+  if (all_recipes) hints.recipes.assign(recipe_nanos_.size(), true);
+  if (plan_ == nullptr || (planned_with_all_recipes_ && !all_recipes)) {
+    plan_ =
+        MakePlan(Profile(rates), options,
+                 settled() ? PlannerHints{.recipes = active_recipes_} : hints);
+    active_recipes_ = plan_->active_recipes;
+    planned_with_all_recipes_ = all_recipes && !recipe_nanos_.empty();
   }
   if (scale == 1) return plan_;
   // With nothing taken at the profile's sizes there is no effort to go by.

@@ -43,6 +43,10 @@ class KnownStep {
   // then ever fewer.
   bool WantsTiming() const;
 
+  // Whether it has run long enough at its present sizes for its recipes to be
+  // fixed. See Note [A settled pool].
+  bool settled() const;
+
   // The plan for steps whose sizes are `scale` times the profile's.
   std::shared_ptr<const Plan> PlanFor(double scale,
                                       const StepProfile::Rates& rates,
@@ -63,11 +67,13 @@ class KnownStep {
   StepProfile outline_;
   size_t total_bytes_ = 0;
   uint64_t count_ = 1;
+  uint64_t count_at_resize_ = 0;
   uint64_t timed_count_ = 0;
   std::vector<std::pair<uint32_t, int64_t>> call_nanos_;
   std::vector<int64_t> recipe_nanos_;
   std::vector<double> coded_fractions_;  // 0 where not known.
   std::shared_ptr<const Plan> plan_;     // For scale 1; null if out of date.
+  std::vector<bool> active_recipes_;     // In the last plan for scale 1.
   bool planned_with_all_recipes_ = false;
 };
 

@@ -54,9 +54,10 @@ void Learner::EndStep() {
 }
 
 void Learner::FollowPlan() {
-  if (options_.device_budget == kUnlimited) return;
   KnownStep* kind = tracker_.expected();
   const double scale = tracker_.scale();
+  mover_.set_settled(kind != nullptr && kind->settled() && scale == 1);
+  if (options_.device_budget == kUnlimited) return;
   if (kind == planned_kind_ && scale == planned_scale_) return;
   const TraceRange range(engine_.trace(), "plan");
   planned_kind_ = kind;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/codec/codec.h"
 
@@ -23,7 +24,11 @@ constexpr int64_t kMaxGapNanos = 60'000'000'000;
 }  // namespace
 
 void Observer::BeginStep(bool timed) {
-  if (steps_.size() < kMaxSteps) steps_.emplace_back().timed = timed;
+  if (steps_.size() == kMaxSteps) return;
+  const size_t half = steps_.empty() ? 0 : 1 - steps_.back().half;
+  Step& step = steps_.emplace_back();
+  step.timed = timed;
+  step.half = half;
 }
 
 void Observer::EndStep(const std::shared_ptr<KnownStep>& kind) {
@@ -60,6 +65,16 @@ void Observer::AddCoding(Coding coding) {
   steps_.back().codings.push_back(std::move(coding));
 }
 
+absl::StatusOr<Tensor> Observer::NextSizeWord(const Storage& spill) {
+  const size_t words = size_words_.size() / sizeof(uint64_t) / kMaxSteps;
+  if (!observing() || steps_.back().words_used == words) {
+    return Tensor::View(spill, DType::kUInt64, {});
+  }
+  Step& step = steps_.back();
+  const size_t word = step.half * words + step.words_used++;
+  return Tensor::View(size_words_, DType::kUInt64, {}, word * sizeof(uint64_t));
+}
+
 absl::Status Observer::Collect() {
   while (!steps_.empty()) {
     Step& step = steps_.front();
@@ -89,7 +104,7 @@ absl::Status Observer::ReadCodings(Step& step) {
     FERRY_ASSIGN_OR_RETURN(const bool done, coding.done.IsDone());
     if (!done) break;
     FERRY_ASSIGN_OR_RETURN(const size_t coded,
-                           Codec::ReadCodedSize(coding.spill));
+                           Codec::ReadCodedSize(coding.coded_size));
     spilled_bytes_ += coded - std::min(coded, coding.capacity);
     const double fraction =
         static_cast<double>(coded) / static_cast<double>(coding.size);

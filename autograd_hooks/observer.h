@@ -6,13 +6,17 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/known_step.h"
+#include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/dtype.h"
 #include "ferry/memory/storage.h"
+#include "ferry/memory/tensor.h"
 
 namespace ferry::internal {
 
@@ -32,9 +36,15 @@ class Observer {
     DType dtype = DType::kBytes;
     size_t size = 0;
     size_t capacity = 0;
-    Storage spill;
+    Tensor coded_size;
     Fence done;
   };
+
+  // The pinned memory that the constructor can use.
+  static constexpr size_t kSizeWordBytes = 32 * kKiB;
+
+  // `size_words` is kSizeWordBytes of idle pinned memory, or empty.
+  explicit Observer(Storage size_words) : size_words_(std::move(size_words)) {}
 
   // A host that is far ahead of the device skips observing some steps.
   void BeginStep(bool timed);
@@ -49,6 +59,11 @@ class Observer {
   void AddCall(Interval call);
   void AddRecipeRun(Interval run);
   void AddCoding(Coding coding);
+
+  // Where the next coding should leave its size. That is a word of the
+  // observer's own while they last, so that a host that runs ahead does not
+  // keep the spills of earlier steps pinned; otherwise the head of `spill`.
+  absl::StatusOr<Tensor> NextSizeWord(const Storage& spill);
 
   // Reads whatever has finished.
   absl::Status Collect();
@@ -67,6 +82,8 @@ class Observer {
   struct Step {
     bool timed = false;
     bool ended = false;
+    size_t half = 0;  // Of `size_words_`.
+    size_t words_used = 0;
     std::weak_ptr<KnownStep> kind;
     std::vector<Interval> calls;
     std::vector<Interval> recipe_runs;
@@ -79,6 +96,7 @@ class Observer {
   absl::Status ReadCodings(Step& step);
   static absl::Status ReadTimes(Step& step);
 
+  const Storage size_words_;
   std::deque<Step> steps_;
   std::array<double, kDTypeCount> recent_fractions_ = {};
   uint64_t spilled_bytes_ = 0;

@@ -46,14 +46,15 @@ int64_t Price(double nanos, double bytes) {
 class Planner {
  public:
   Planner(const StepProfile& profile, const SavedTensorOptions& options,
-          bool all_recipes)
+          const std::vector<bool>& recipes)
       : profile_(profile), options_(options) {
     profile_.rates.upload *= kLinkMargin;
     profile_.rates.download *= kLinkMargin;
     base_.items.resize(profile.items.size());
-    base_.active_recipes.assign(profile.recipes.size(), all_recipes);
+    base_.active_recipes = recipes;
+    base_.active_recipes.resize(profile.recipes.size());
     ListUses();
-    if (!all_recipes) ListRecipes();
+    if (recipes.empty()) ListRecipes();
     if (options.compression == Compression::kLossless) ListCodings();
     std::ranges::stable_sort(savings_, {}, &Saving::price);
     running_bytes_.push_back(0);
@@ -300,7 +301,9 @@ std::shared_ptr<const Plan> MakePlan(const StepProfile& profile,
                                      const SavedTensorOptions& options,
                                      const PlannerHints& hints) {
   Planner planner(profile, options,
-                  hints.all_recipes || options.device_budget == kUnlimited);
+                  options.device_budget == kUnlimited
+                      ? std::vector<bool>(profile.recipes.size(), true)
+                      : hints.recipes);
   return WithSlack(
       hints.effort ? planner.WithEffort(*hints.effort) : planner.Search(),
       profile, options);

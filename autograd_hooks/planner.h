@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/autograd_hooks/plan.h"
@@ -13,8 +14,9 @@ namespace ferry::internal {
 struct PlannerHints {
   // Skips the search and takes this Plan::effort, as found for similar sizes.
   std::optional<double> effort = std::nullopt;
-  // Uses every recipe, whatever it costs: to learn that cost, for one.
-  bool all_recipes = false;
+  // For each recipe, whether to use it whatever it costs. Empty: those that
+  // pay.
+  std::vector<bool> recipes = {};
 };
 
 // Chooses for each item of a valid profile whether it is kept, coded, offloaded

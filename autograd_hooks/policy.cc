@@ -72,11 +72,13 @@ absl::Status Policy::Call::EndTiming() {
   return absl::OkStatus();
 }
 
-Policy::Policy(TransferEngine& engine, SavedTensorOptions options)
+Policy::Policy(TransferEngine& engine, SavedTensorOptions options,
+               Storage size_words)
     : engine_(engine.shared_from_this()),
       options_(std::move(options)),
       scopes_(options_.rules),
-      mover_(engine, observer_),
+      observer_(std::move(size_words)),
+      mover_(engine, observer_, options_.compression),
       scheduler_(mover_, options_.device_budget),
       learner_(engine, options_, observer_, mover_, scheduler_) {}
 

@@ -65,7 +65,9 @@ struct RecipeHandle {
 // trainer's tensors into entries for the scheduler, under one lock.
 class Policy : public std::enable_shared_from_this<Policy> {
  public:
-  Policy(TransferEngine& engine, SavedTensorOptions options);
+  // `size_words` is for the Observer.
+  Policy(TransferEngine& engine, SavedTensorOptions options,
+         Storage size_words);
 
   absl::StatusOr<std::shared_ptr<SavedView>> Pack(Savable savable,
                                                   Stream& stream);

@@ -84,4 +84,10 @@ size_t NextSlabSize(size_t request, size_t reserved, size_t room) {
   return std::min(RoundUp(requests * request, kPage), room);
 }
 
+size_t NextSlabSizeForPieces(size_t request, size_t free, size_t reserved,
+                             size_t room) {
+  if (request < 32 * kMiB) return NextSlabSize(request - free, reserved, room);
+  return std::min(RoundUp(request - free, 2 * kMiB), room);
+}
+
 }  // namespace ferry::internal

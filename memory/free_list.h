@@ -57,6 +57,12 @@ class FreeList {
 // such requests and add about 3% to the pool, which bounds the waste.
 size_t NextSlabSize(size_t request, size_t reserved, size_t room);
 
+// The same for a request that can use the pool's `free` < `request` bytes too,
+// and with any `room`. A large one gets just what it lacks: it fills a slab by
+// itself, so pinning ahead would save few slabs.
+size_t NextSlabSizeForPieces(size_t request, size_t free, size_t reserved,
+                             size_t room);
+
 }  // namespace ferry::internal
 
 #endif  // FERRY_MEMORY_FREE_LIST_H_

@@ -36,6 +36,8 @@ struct PinnedPool::State {
     return RoundDown(stats.limit_bytes - stats.reserved_bytes, kAlignment);
   }
 
+  size_t free_bytes() const { return idle.bytes() + in_flight.bytes(); }
+
   void Free(Extent extent) {
     (extent.fences.empty() ? idle : in_flight).Insert(std::move(extent));
   }
@@ -85,9 +87,10 @@ struct PinnedPool::State {
     return absl::OkStatus();
   }
 
-  absl::Status GrowFor(Lock& lock, size_t request) {
-    return Grow(lock,
-                internal::NextSlabSize(request, stats.reserved_bytes, room()));
+  // Grows towards `size` free bytes in any number of pieces.
+  absl::Status GrowTowards(Lock& lock, size_t size) {
+    return Grow(lock, internal::NextSlabSizeForPieces(
+                          size, free_bytes(), stats.reserved_bytes, room()));
   }
 
   // Unpins the slabs that are wholly idle, and returns whether there were any.
@@ -111,7 +114,10 @@ struct PinnedPool::State {
 
   // Takes one step towards a free block of `size` bytes.
   absl::Status MakeRoom(Lock& lock, size_t size) {
-    if (size <= room()) return GrowFor(lock, size);
+    if (size <= room()) {
+      return Grow(lock,
+                  internal::NextSlabSize(size, stats.reserved_bytes, room()));
+    }
     if (size > stats.limit_bytes - stats.live_bytes) return Exhausted(size);
     if (in_flight.count() == 0) {
       return UnpinIdle(lock) ? absl::OkStatus() : Exhausted(size);
@@ -218,8 +224,8 @@ Storage PinnedPool::Lend(Extent extent, size_t size) {
       std::make_unique<Block>(shared_from_this(), std::move(extent)));
 }
 
-absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(size_t size,
-                                                                bool for_host) {
+absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(
+    size_t size, Request request) {
   State& state = *state_;
   FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
   if (size == 0) {
@@ -230,11 +236,18 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(size_t size,
   const size_t padded = RoundUp(size, kAlignment);
   State::Lock lock(state.mutex);
   std::optional<Extent> extent = state.idle.TakeBestFit(padded);
-  if (!extent && !for_host) extent = state.in_flight.TakeBestFit(padded);
+  if (!extent && request != Request::kForHost) {
+    extent = state.in_flight.TakeBestFit(padded);
+  }
   while (!extent) {
     FERRY_RETURN_IF_ERROR(state.Reap());
     extent = state.idle.TakeBestFit(padded);
-    if (!extent) FERRY_RETURN_IF_ERROR(state.MakeRoom(lock, padded));
+    if (extent) break;
+    if (request == Request::kTryForStreams) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "no free piece of pinned memory has ", FormatBytes(padded)));
+    }
+    FERRY_RETURN_IF_ERROR(state.MakeRoom(lock, padded));
   }
   state.CountLive(padded);
   lock.unlock();
@@ -245,7 +258,8 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(size_t size,
 }
 
 absl::StatusOr<Storage> PinnedPool::Allocate(size_t size) {
-  FERRY_ASSIGN_OR_RETURN(Scattered block, AllocateWhole(size, true));
+  FERRY_ASSIGN_OR_RETURN(Scattered block,
+                         AllocateWhole(size, Request::kForHost));
   Storage& storage = block.pieces.front();
   if (size > 0) {
     FERRY_RETURN_IF_ERROR(device().NoteHostAccess(
@@ -263,7 +277,12 @@ absl::StatusOr<Tensor> PinnedPool::AllocateTensor(
 
 absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateForStreams(
     size_t size) {
-  return AllocateWhole(size, false);
+  return AllocateWhole(size, Request::kForStreams);
+}
+
+absl::StatusOr<PinnedPool::Scattered> PinnedPool::TryAllocateForStreams(
+    size_t size) {
+  return AllocateWhole(size, Request::kTryForStreams);
 }
 
 absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
@@ -272,11 +291,11 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
   FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
   const size_t padded = RoundUp(size, kAlignment);
   State::Lock lock(state.mutex);
-  while (true) {
-    const size_t free = state.idle.bytes() + state.in_flight.bytes();
-    if (free >= padded) break;
-    if (padded - free > state.room()) return state.Exhausted(padded);
-    FERRY_RETURN_IF_ERROR(state.GrowFor(lock, padded - free));
+  while (state.free_bytes() < padded) {
+    if (padded - state.free_bytes() > state.room()) {
+      return state.Exhausted(padded);
+    }
+    FERRY_RETURN_IF_ERROR(state.GrowTowards(lock, padded));
   }
   state.CountLive(padded);
   Scattered result;
@@ -291,6 +310,16 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
     result.pieces.push_back(Lend(std::move(extent), used));
   }
   return result;
+}
+
+absl::Status PinnedPool::KeepFree(size_t size) {
+  State& state = *state_;
+  FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
+  State::Lock lock(state.mutex);
+  while (state.free_bytes() < size && state.room() > 0) {
+    FERRY_RETURN_IF_ERROR(state.GrowTowards(lock, size));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status PinnedPool::Trim() {

@@ -79,6 +79,13 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   // The same, but always one piece. Blocks at the limit as Allocate does.
   absl::StatusOr<Scattered> AllocateForStreams(size_t size);
 
+  // The same again, but from what is pinned already: it never pins or blocks,
+  // and fails with kResourceExhausted if no free piece is large enough.
+  absl::StatusOr<Scattered> TryAllocateForStreams(size_t size);
+
+  // Pins more if fewer than `size` bytes are free, as far as the limit allows.
+  absl::Status KeepFree(size_t size);
+
   // Unpins every slab that holds nothing live or in flight. Stalls the device.
   absl::Status Trim();
 
@@ -90,8 +97,10 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   class Block;
   struct State;
 
+  enum class Request : uint8_t { kForHost, kForStreams, kTryForStreams };
+
   explicit PinnedPool(std::unique_ptr<State> state);
-  absl::StatusOr<Scattered> AllocateWhole(size_t size, bool for_host);
+  absl::StatusOr<Scattered> AllocateWhole(size_t size, Request request);
   Storage Lend(internal::Extent extent, size_t size);
 
   std::unique_ptr<State> state_;

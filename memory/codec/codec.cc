@@ -20,6 +20,7 @@
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/dtype.h"
 #include "ferry/memory/storage.h"
+#include "ferry/memory/tensor.h"
 
 namespace ferry {
 namespace {
@@ -107,22 +108,44 @@ absl::StatusOr<Job> MakeJob(const PlainRange& plain, const Storage& primary,
   return job;
 }
 
-absl::Status Launch(const codec::EncodeJob& job, std::byte* spill,
+absl::Status CheckCodedSize(const Tensor& coded_size) {
+  if (coded_size.space() == MemorySpace::kPinned &&
+      coded_size.dtype() == DType::kUInt64 && coded_size.numel() == 1 &&
+      reinterpret_cast<uintptr_t>(coded_size.data()) % sizeof(uint64_t) == 0) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the coded size goes to one aligned uint64 in pinned memory, not to ",
+      coded_size.layout().ToString(), " in ",
+      MemorySpaceName(coded_size.space()), " memory"));
+}
+
+absl::StatusOr<size_t> ReadSize(const Storage& storage, size_t offset) {
+  uint64_t size = 0;
+  const std::byte* word = storage.data() + offset;
+  FERRY_RETURN_IF_ERROR(storage.device()->NoteHostAccess(
+      "read the coded size", Access::Read(word, sizeof(size))));
+  std::memcpy(&size, word, sizeof(size));
+  return size;
+}
+
+absl::Status Launch(const codec::EncodeJob& job, std::byte* coded_size,
                     [[maybe_unused]] codec::CudaLauncher& cuda,
                     Stream& stream) {
 #if FERRY_WITH_CUDA
   if (stream.device().kind() == DeviceKind::kCuda) {
-    return cuda.Encode(job, reinterpret_cast<uint64_t*>(spill), stream);
+    return cuda.Encode(job, reinterpret_cast<uint64_t*>(coded_size), stream);
   }
 #endif
   return stream.LaunchHostKernel(
       "encode",
       {Access::Read(job.plain, job.plain_size),
        Access::Write(job.primary, job.capacity),
-       Access::Write(spill, codec::kSpillHeaderBytes + job.overflow_size)},
-      [job, spill] {
+       Access::Write(job.overflow, job.overflow_size),
+       Access::Write(coded_size, sizeof(uint64_t))},
+      [job, coded_size] {
         const uint64_t size = codec::RunOnHost(job);
-        std::memcpy(spill, &size, sizeof(size));
+        std::memcpy(coded_size, &size, sizeof(size));
       });
 }
 
@@ -150,13 +173,20 @@ Codec::Codec() : cuda_(std::make_unique<codec::CudaLauncher>()) {}
 Codec::~Codec() = default;
 
 absl::Status Codec::Encode(const PlainRange& src, const Storage& primary,
-                           const Storage& spill, Stream& stream) {
+                           const Storage& spill, Stream& stream,
+                           const Tensor& coded_size) {
   FERRY_ASSIGN_OR_RETURN(
       const auto job,
       MakeJob<codec::EncodeJob>(src, primary, &spill, stream.device()));
-  FERRY_RETURN_IF_ERROR(Launch(job, spill.data(), *cuda_, stream));
-  primary.MarkModified();
-  spill.MarkModified();
+  std::byte* size_word = spill.data();
+  if (coded_size.storage()) {
+    FERRY_RETURN_IF_ERROR(CheckCodedSize(coded_size));
+    size_word = coded_size.data();
+  }
+  FERRY_RETURN_IF_ERROR(Launch(job, size_word, *cuda_, stream));
+  for (const Storage* written : {&primary, &spill, &coded_size.storage()}) {
+    written->MarkModified();
+  }
   return absl::OkStatus();
 }
 
@@ -173,15 +203,17 @@ absl::Status Codec::Decode(const PlainRange& dst, const Storage& primary,
 }
 
 absl::StatusOr<size_t> Codec::ReadCodedSize(const Storage& spill) {
-  uint64_t size = 0;
-  if (spill.space() != MemorySpace::kPinned || spill.size() < sizeof(size)) {
+  if (spill.space() != MemorySpace::kPinned ||
+      spill.size() < sizeof(uint64_t)) {
     return absl::InvalidArgumentError(
         "the coded size is read from the pinned spill that Encode was given");
   }
-  FERRY_RETURN_IF_ERROR(spill.device()->NoteHostAccess(
-      "read the coded size", Access::Read(spill.data(), sizeof(size))));
-  std::memcpy(&size, spill.data(), sizeof(size));
-  return size;
+  return ReadSize(spill, 0);
+}
+
+absl::StatusOr<size_t> Codec::ReadCodedSize(const Tensor& coded_size) {
+  FERRY_RETURN_IF_ERROR(CheckCodedSize(coded_size));
+  return ReadSize(coded_size.storage(), coded_size.offset());
 }
 
 }  // namespace ferry

@@ -61,8 +61,11 @@ class Codec {
   Codec();
   ~Codec();
 
+  // With a `coded_size`, one uint64 in pinned memory, the coded size goes there
+  // and not to the spill, which then need not be kept until it has been read.
   absl::Status Encode(const PlainRange& src, const Storage& primary,
-                      const Storage& spill, Stream& stream);
+                      const Storage& spill, Stream& stream,
+                      const Tensor& coded_size = {});
 
   // `dst` has the dtype and size that were encoded, and `primary` the size that
   // it had then. `spill` may be Storage() if the coded size has been seen to be
@@ -71,9 +74,10 @@ class Codec {
   static absl::Status Decode(const PlainRange& dst, const Storage& primary,
                              const Storage& spill, Stream& stream);
 
-  // The coded size that Encode left in `spill`. Call it only once a fence
-  // recorded after that Encode is done.
+  // The coded size that Encode left in `spill`, or in `coded_size`. Call it
+  // only once a fence recorded after that Encode is done.
   static absl::StatusOr<size_t> ReadCodedSize(const Storage& spill);
+  static absl::StatusOr<size_t> ReadCodedSize(const Tensor& coded_size);
 
  private:
   std::unique_ptr<internal::codec::CudaLauncher> cuda_;

@@ -148,6 +148,60 @@ TEST_F(OrderingTest, AHostFarAheadNeverWaitsAndReservesNoMore) {
   }
 }
 
+TEST_F(OrderingTest, AHostAheadKeepsNoSpillsOfEarlierSteps) {
+  ToyTrainer toy(stream(), Budget(256 * kKiB, Compression::kLossless));
+  sim()->Stall(stream());
+  toy.Step(16, 64 * kKiB);
+  const PinnedPool::Stats first = toy.engine().pinned_pool().stats();
+  EXPECT_GT(toy.stats().codec_input_bytes, 0);
+  EXPECT_LE(first.live_bytes, 32 * kKiB);
+  for (int step = 0; step < 3; ++step) toy.Step(16, 64 * kKiB);
+  EXPECT_LE(toy.engine().pinned_pool().stats().peak_live_bytes,
+            first.peak_live_bytes + 64 * kKiB);
+  sim()->Resume(stream());
+}
+
+// Where coding pays even for small storages.
+class SlowLinkTest : public SimTest {
+ protected:
+  SlowLinkTest() : SimTest({.link_bytes_per_second = 1e8}) {}
+};
+
+TEST_F(SlowLinkTest, ASettledPoolDoesNotGrowWhateverTheDataDoes) {
+  ToyTrainer toy(stream(), Budget(100 * kKiB, Compression::kLossless));
+  PinnedPool& pool = toy.engine().pinned_pool();
+  const auto steps = [&](int count, Pattern pattern, bool host_waits) {
+    toy.pattern = pattern;
+    for (int step = 0; step < count; ++step) {
+      Tape tape;
+      for (const size_t kib : {96, 16, 48, 96, 32, 80, 16, 96, 64}) {
+        tape.push_back(toy.Save(kib * kKiB));
+      }
+      toy.Backward(tape);
+      if (host_waits) toy.Verify();
+    }
+  };
+  steps(1, Pattern::kGaussian, true);
+  FERRY_ASSERT_OK(toy.policy().Profile());  // Measures the link.
+  // Leaves the policy nothing of the pool's first slabs to grow into.
+  const auto filler = ValueOrDie(pool.AllocateScattered(
+      pool.stats().reserved_bytes - pool.stats().live_bytes));
+  steps(105, Pattern::kGaussian, true);
+  const PinnedPool::Stats settled = pool.stats();
+  // And of the next, less slack than a new kind of step would be given.
+  const size_t spare =
+      settled.reserved_bytes - settled.peak_live_bytes - 64 * kKiB;
+  const auto rest = ValueOrDie(pool.AllocateScattered(spare));
+  const uint64_t coded = toy.stats().codec_input_bytes;
+  for (const Pattern pattern :
+       {Pattern::kSparse, Pattern::kRelu, Pattern::kGated, Pattern::kNoise}) {
+    steps(4, pattern, true);
+    steps(4, pattern, false);
+  }
+  EXPECT_GT(toy.stats().codec_input_bytes, coded);
+  EXPECT_EQ(pool.stats().slabs_pinned, settled.slabs_pinned);
+}
+
 TEST_F(OrderingTest, ALearnedStepHidesItsCopiesAsPredicted) {
   ToyTrainer toy(stream(), Budget(9 * kMiB));
   toy.layer_nanos = 30'000;

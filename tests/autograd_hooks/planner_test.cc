@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "ferry/autograd_hooks/known_step.h"
 #include "ferry/autograd_hooks/link_model.h"
 #include "ferry/autograd_hooks/prediction.h"
 #include "ferry/tests/support/status_matchers.h"
@@ -165,6 +166,26 @@ TEST(PlannerTest, UsesCheapRecipesAndNotDearOnes) {
     EXPECT_EQ(plan->active_recipes[i], i % 2 == 0);
   EXPECT_EQ(ValueOrDie(PredictStep(profile, Keeping(40))).recomputed_bytes, 0);
   EXPECT_EQ(ValueOrDie(PredictStep(profile, {})).recomputed_bytes, 20 * kSize);
+
+  // Once a kind of step has settled, its recipes outlast any new times.
+  for (const int steps : {10, 200}) {
+    internal::KnownStep kind(profile);
+    const auto time_recipes = [&](int64_t even, int64_t odd) {
+      internal::Measurements seen{.call_nanos = {{0, even}}};
+      for (uint32_t i = 0; i < 20; ++i) {
+        seen.recipe_nanos.emplace_back(i, i % 2 == 0 ? even : odd);
+      }
+      kind.Learn(seen);
+      return kind.PlanFor(1, profile.rates, Keeping(18))->active_recipes;
+    };
+    for (int step = 0; step < steps; ++step) {
+      StepProfile again = profile;
+      kind.Repeat(again, /*timed=*/false);
+      if (step == 5) time_recipes(50'000, 50'000'000);
+    }
+    EXPECT_EQ(time_recipes(50'000'000, 50'000) == plan->active_recipes,
+              steps == 200);
+  }
 }
 
 StepProfile RandomProfile(std::mt19937& random) {

@@ -118,6 +118,35 @@ TEST_F(PinnedPoolTest, ChangingSizesDoNotGrowIt) {
   EXPECT_EQ(pool->stats().reserved_bytes, 8 * kMiB);
 }
 
+TEST_F(PinnedPoolTest, ALargeRequestInPiecesPinsOnlyWhatIsMissing) {
+  const auto pool = MakePool();
+  FERRY_ASSERT_OK(pool->AllocateScattered(64 * kMiB));
+  FERRY_ASSERT_OK(pool->AllocateScattered(65 * kMiB));
+  EXPECT_EQ(pool->stats().reserved_bytes, 66 * kMiB);
+}
+
+TEST_F(PinnedPoolTest, TryingTakesOnlyWhatIsPinnedAlready) {
+  const auto pool = MakePool();
+  WriteSlowly(ValueOrDie(pool->Allocate(2 * kMiB)));
+  FERRY_EXPECT_ERROR(pool->TryAllocateForStreams(3 * kMiB), kResourceExhausted,
+                     "no free piece");
+  EXPECT_FALSE(ValueOrDie(pool->TryAllocateForStreams(kMiB)).after.empty());
+  EXPECT_EQ(pool->stats().slabs_pinned, 1);
+  EXPECT_EQ(sim()->counters().forced_waits, 0);
+}
+
+TEST_F(PinnedPoolTest, KeepsBytesFreeAsFarAsTheLimitAllows) {
+  const auto pool = MakePool(8 * kMiB);
+  const Storage held = ValueOrDie(pool->Allocate(2 * kMiB));
+  for (int again = 0; again < 2; ++again) {
+    FERRY_ASSERT_OK(pool->KeepFree(3 * kMiB));
+    EXPECT_EQ(pool->stats().reserved_bytes, 5 * kMiB);
+  }
+  FERRY_ASSERT_OK(pool->KeepFree(kGiB));
+  EXPECT_EQ(pool->stats().reserved_bytes, 8 * kMiB);
+  EXPECT_EQ(pool->stats().peak_live_bytes, 2 * kMiB);
+}
+
 TEST_F(PinnedPoolTest, ReservesAtOnceWithinTheLimit) {
   EXPECT_EQ(ValueOrDie(PinnedPool::Create(shared_device(),
                                           {.limit = kGiB, .reserve = kMiB}))

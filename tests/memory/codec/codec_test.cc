@@ -269,6 +269,28 @@ TEST_P(CodecTest, AGraphCodesWhatItFindsAtEachReplay) {
   }
 }
 
+TEST_P(CodecTest, TheCodedSizeMayGoElsewhereThanTheSpill) {
+  const Bytes plain = MakeData(kBf16, Pattern::kGaussian, 8192);
+  const Storage src = Put(plain);
+  const PlainRange range = PlainRange::Of(src, kBf16);
+  const Storage primary = Allocate(1024);
+  const Storage spill = Pinned(8192);
+  const auto encode = [&](const Storage& words, size_t offset) {
+    const Tensor word =
+        ValueOrDie(Tensor::View(words, DType::kUInt64, {}, offset));
+    return codec_.Encode(range, primary, spill, stream(), word);
+  };
+  const Storage words = Pinned(64);
+  FERRY_ASSERT_OK(encode(words, 24));
+  FERRY_ASSERT_OK(Codec::Decode(range, primary, spill, stream()));
+  EXPECT_TRUE(Get(src) == plain);
+  EXPECT_EQ(ValueOrDie(Codec::ReadCodedSize(
+                ValueOrDie(Tensor::View(words, DType::kUInt64, {}, 24)))),
+            Coded(kBf16, plain).size());
+  FERRY_EXPECT_ERROR(encode(words, 4), kInvalidArgument, "one aligned uint64");
+  FERRY_EXPECT_ERROR(encode(Allocate(8), 0), kInvalidArgument, "device memory");
+}
+
 TEST_P(CodecTest, RefusesStoragesThatDoNotSuit) {
   const Storage src = Allocate(8192);
   const PlainRange range = PlainRange::Of(src, kBf16);
