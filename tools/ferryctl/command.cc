@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -22,6 +23,7 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
+constexpr absl::string_view kBadUsageMark = "ferryctl/bad_usage";
 
 bool AsksForHelp(absl::string_view word) {
   return word == "--help" || word == "-h" || word == "-help";
@@ -156,7 +158,7 @@ Outcome Run(const Command& command, absl::Span<const std::string> words) {
   Outcome outcome;
   const absl::Status status = command.run(*arguments, outcome.out);
   if (!status.ok()) {
-    outcome.exit_code = kFailed;
+    outcome.exit_code = status.GetPayload(kBadUsageMark) ? kBadUsage : kFailed;
     outcome.error = absl::StrCat(prefix, status.message(), "\n");
   }
   return outcome;
@@ -168,6 +170,15 @@ std::optional<std::string> Arguments::flag(absl::string_view name) const {
   const auto found = flags.find(std::string(name));
   if (found == flags.end()) return std::nullopt;
   return found->second;
+}
+
+absl::Status BadUsage(absl::Status status) {
+  status.SetPayload(kBadUsageMark, absl::Cord());  // An OK status takes none.
+  return status;
+}
+
+absl::Status BadUsage(absl::string_view message) {
+  return BadUsage(absl::InvalidArgumentError(message));
 }
 
 Outcome Dispatch(absl::Span<const Command> commands,

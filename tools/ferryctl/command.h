@@ -43,6 +43,10 @@ struct Command {
   absl::Status (*run)(const Arguments& arguments, std::string& out) = nullptr;
 };
 
+// Marks an error as a mistake in the command line, such as a flag's value.
+absl::Status BadUsage(absl::Status status);
+absl::Status BadUsage(absl::string_view message);
+
 struct Outcome {
   int exit_code = 0;  // 1: the command failed. 2: the command line is wrong.
   std::string out;

@@ -40,28 +40,27 @@ absl::StatusOr<Range> ParseRange(absl::string_view text) {
   Range range;
   if (!absl::SimpleAtoi(parts.first, &range.start) ||
       !absl::SimpleAtoi(parts.second, &range.count)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--tokens is ", internal::Quote(text),
-                     "; give START:COUNT, such as 0:20"));
+    return BadUsage(absl::StrCat("--tokens is ", internal::Quote(text),
+                                 "; give START:COUNT, such as 0:20"));
   }
   if (range.count > kMaxPrintedTokens) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--tokens asks for ", range.count,
-                     " tokens; the limit is ", kMaxPrintedTokens));
+    return BadUsage(absl::StrCat("--tokens asks for ", range.count,
+                                 " tokens; the limit is ", kMaxPrintedTokens));
   }
   return range;
 }
 
 absl::StatusOr<TokenSource::Options> ParseOptions(const Arguments& arguments) {
   TokenSource::Options options;
-  FERRY_ASSIGN_OR_RETURN(
-      options.format, ParseTokenFormat(arguments.flag("format").value_or("")));
+  const absl::StatusOr<TokenFormat> format =
+      ParseTokenFormat(arguments.flag("format").value_or(""));
+  if (!format.ok()) return BadUsage(Annotate(format.status(), "--format"));
+  options.format = *format;
   const std::optional<std::string> vocab = arguments.flag("vocab_size");
   if (vocab && (!absl::SimpleAtoi(*vocab, &options.vocab_size) ||
                 options.vocab_size == 0)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--vocab_size is ", internal::Quote(*vocab),
-                     "; give a number such as 50257"));
+    return BadUsage(absl::StrCat("--vocab_size is ", internal::Quote(*vocab),
+                                 "; give a number such as 50257"));
   }
   return options;
 }

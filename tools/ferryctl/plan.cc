@@ -47,7 +47,7 @@ absl::StatusOr<Compression> ParseCompression(absl::string_view text) {
   for (const Compression each : {Compression::kOff, Compression::kLossless}) {
     if (absl::EqualsIgnoreCase(text, Name(each))) return each;
   }
-  return absl::InvalidArgumentError(
+  return BadUsage(
       absl::StrCat("--compression is ", Quote(text), "; use OFF or LOSSLESS"));
 }
 
@@ -74,9 +74,18 @@ absl::StatusOr<double> ParseSlowdown(absl::string_view text) {
     if (percent) slowdown = 1 + slowdown / 100;
     if (slowdown >= 1) return slowdown;
   }
-  return absl::InvalidArgumentError(
+  return BadUsage(
       absl::StrCat("--slowdown is ", Quote(text),
                    "; write a ratio of at least 1, as in 1.1x, or 10%"));
+}
+
+// The point at the budget that `flag` gives as `text`.
+absl::StatusOr<BudgetPoint> AtBudget(const BudgetCurve& curve,
+                                     absl::string_view flag,
+                                     absl::string_view text) {
+  const absl::StatusOr<size_t> budget = ParseBudget(text, curve.needed_bytes());
+  if (!budget.ok()) return BadUsage(Annotate(budget.status(), flag));
+  return curve.At(*budget);
 }
 
 // The point that --budget or --slowdown asks for, if either does.
@@ -84,10 +93,7 @@ absl::StatusOr<std::optional<BudgetPoint>> Choose(const Arguments& arguments,
                                                   const BudgetCurve& curve) {
   std::optional<BudgetPoint> point;
   if (const auto text = arguments.flag("budget")) {
-    const absl::StatusOr<size_t> budget =
-        ParseBudget(*text, curve.needed_bytes());
-    FERRY_RETURN_IF_ERROR(Annotate(budget.status(), "--budget"));
-    FERRY_ASSIGN_OR_RETURN(point, curve.At(*budget));
+    FERRY_ASSIGN_OR_RETURN(point, AtBudget(curve, "--budget", *text));
   } else if (const auto text = arguments.flag("slowdown")) {
     FERRY_ASSIGN_OR_RETURN(const double slowdown, ParseSlowdown(*text));
     FERRY_ASSIGN_OR_RETURN(point, curve.LeastBudgetWithin(slowdown));
@@ -102,13 +108,11 @@ absl::StatusOr<std::vector<BudgetPoint>> Rows(const Arguments& arguments,
   std::vector<BudgetPoint> points;
   for (const absl::string_view text : absl::StrSplit(*list, ',')) {
     if (points.size() == kMaxBudgets) {
-      return absl::InvalidArgumentError(
+      return BadUsage(
           absl::StrCat("--budgets takes at most ", kMaxBudgets, " budgets"));
     }
-    const absl::StatusOr<size_t> budget =
-        ParseBudget(text, curve.needed_bytes());
-    FERRY_RETURN_IF_ERROR(Annotate(budget.status(), "--budgets"));
-    FERRY_ASSIGN_OR_RETURN(const BudgetPoint point, curve.At(*budget));
+    FERRY_ASSIGN_OR_RETURN(const BudgetPoint point,
+                           AtBudget(curve, "--budgets", text));
     points.push_back(point);
   }
   return points;
@@ -143,8 +147,9 @@ std::string Table(const Recording& recording,
                           std::string(std::lround(kBarWidth * share), '#'));
     all_fit = all_fit && point.fits();
   }
-  if (!all_fit)
+  if (!all_fit) {
     table += "\n* More than the budget has to stay on the device.\n";
+  }
   return table;
 }
 
@@ -219,11 +224,10 @@ absl::Status CheckFlags(const Arguments& arguments) {
     return arguments.flags.count(flag);
   };
   if (given("budget") + given("slowdown") + given("budgets") > 1) {
-    return absl::InvalidArgumentError(
-        "give only one of --budget, --slowdown and --budgets");
+    return BadUsage("give only one of --budget, --slowdown and --budgets");
   }
   if (given("output") > given("budget") + given("slowdown")) {
-    return absl::InvalidArgumentError(
+    return BadUsage(
         "--output writes a config, so it needs --budget or --slowdown");
   }
   return absl::OkStatus();

@@ -210,13 +210,13 @@ TEST_F(RecordedRunTest, PlanSaysWhenABudgetCannotHold) {
 
 TEST_F(RecordedRunTest, PlanRefusesBadFlagsAndProfiles) {
   const std::string profile = Profile();
-  ExpectFailure({"plan", profile, "--budget=1,5GB"}, 1, "a comma is ambiguous");
-  ExpectFailure({"plan", profile, "--budgets=1g,101%"}, 1, "0% to 100%");
-  ExpectFailure({"plan", profile, "--slowdown=0.9"}, 1, "at least 1");
-  ExpectFailure({"plan", profile, "--budget=0", "--slowdown=2"}, 1,
+  ExpectFailure({"plan", profile, "--budget=1,5GB"}, 2, "a comma is ambiguous");
+  ExpectFailure({"plan", profile, "--budgets=1g,101%"}, 2, "0% to 100%");
+  ExpectFailure({"plan", profile, "--slowdown=0.9"}, 2, "at least 1");
+  ExpectFailure({"plan", profile, "--budget=0", "--slowdown=2"}, 2,
                 "only one of");
-  ExpectFailure({"plan", profile, "--output=x"}, 1, "needs --budget");
-  ExpectFailure({"plan", profile, "--compression=zip"}, 1, "OFF or LOSSLESS");
+  ExpectFailure({"plan", profile, "--output=x"}, 2, "needs --budget");
+  ExpectFailure({"plan", profile, "--compression=zip"}, 2, "OFF or LOSSLESS");
   ExpectFailure({"plan", WriteScratch("a", "version: 2")}, 1,
                 "use a later Ferry");
   ExpectFailure({"plan", WriteScratch("a", "loader { slots: 1 }")}, 1,

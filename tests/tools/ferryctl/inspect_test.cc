@@ -19,9 +19,9 @@ class InspectTest : public ::testing::Test, public TempFolder {
   }
 
   static void ExpectFailure(const std::vector<std::string>& words,
-                            const std::string& cause) {
+                            int exit_code, const std::string& cause) {
     const ferryctl::Outcome outcome = Inspect(words);
-    EXPECT_EQ(outcome.exit_code, 1);
+    EXPECT_EQ(outcome.exit_code, exit_code) << cause;
     EXPECT_TRUE(absl::StrContains(outcome.error, cause)) << outcome.error;
   }
 };
@@ -45,12 +45,14 @@ TEST_F(InspectTest, CountsMegatronsDocuments) {
 TEST_F(InspectTest, NamesWhatIsWrong) {
   const std::string raw = Write("train.bin", RawBytes({1, 300}, 2));
   EXPECT_EQ(Inspect({raw, "--format=raw16"}).exit_code, 0);
-  ExpectFailure({raw}, "--format");
-  ExpectFailure({raw, "--format=raw"}, "the formats are");
-  ExpectFailure({raw, "--format=raw16", "--tokens=1:2"}, "there are 2");
-  ExpectFailure({raw, "--format=raw16", "--tokens=-1:2"}, "START:COUNT");
-  ExpectFailure({raw, "--format=raw16", "--tokens=0:99999999999"}, "limit");
-  ExpectFailure({raw, "--format=raw16", "--vocab_size=256"}, "token 1 is 300");
+  ExpectFailure({raw}, 1, "--format");
+  ExpectFailure({raw, "--format=raw"}, 2, "the formats are");
+  ExpectFailure({raw, "--format=raw16", "--tokens=1:2"}, 1, "there are 2");
+  ExpectFailure({raw, "--format=raw16", "--tokens=-1:2"}, 2, "START:COUNT");
+  ExpectFailure({raw, "--format=raw16", "--tokens=0:99999999999"}, 2, "limit");
+  ExpectFailure({raw, "--format=raw16", "--vocab_size=-1"}, 2, "--vocab_size");
+  ExpectFailure({raw, "--format=raw16", "--vocab_size=256"}, 1,
+                "token 1 is 300");
 }
 
 }  // namespace
