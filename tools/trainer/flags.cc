@@ -8,12 +8,15 @@
 #include <string>
 #include <vector>
 
+#include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "absl/strings/strip.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/tools/trainer/graph.h"
 
@@ -149,6 +152,22 @@ absl::Status ReadData(const std::vector<char*>& words, DataOptions& data) {
   return absl::OkStatus();
 }
 
+// Abseil would take `--data=$UNSET` and `--steps "$UNSET"` for no flag at all.
+// `next` is the word that follows, or null.
+absl::Status CheckHasValue(absl::string_view word, const char* next) {
+  if (!absl::ConsumePrefix(&word, "-")) return absl::OkStatus();
+  absl::ConsumePrefix(&word, "-");
+  const bool empty =
+      absl::ConsumeSuffix(&word, "=") || (next != nullptr && *next == '\0');
+  const absl::CommandLineFlag* flag = absl::FindCommandLineFlag(word);
+  // Where the type is a plain string, an empty one is seen for what it is.
+  if (!empty || flag == nullptr || flag->IsOfType<std::string>() ||
+      flag->IsOfType<bool>()) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("--", word, " is empty"));
+}
+
 }  // namespace
 
 absl::StatusOr<Flags> ParseFlags(int argc, char** argv) {
@@ -158,8 +177,7 @@ absl::StatusOr<Flags> ParseFlags(int argc, char** argv) {
       std::fputs(kHelp, stdout);
       std::exit(0);
     }
-    // Abseil would take `--data=$UNSET` for no flag at all.
-    if (word == "--data=") return absl::InvalidArgumentError("--data is empty");
+    FERRY_RETURN_IF_ERROR(CheckHasValue(word, argv[i + 1]));
   }
   std::vector<char*> words = absl::ParseCommandLine(argc, argv);
   words.erase(words.begin());

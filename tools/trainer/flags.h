@@ -11,8 +11,8 @@ namespace ferry::trainer {
 
 struct Flags {
   DataOptions data;
-  TrainOptions
-      train;  // Its vocabulary is for the caller to take from the data.
+  // Its vocabulary is for the caller to take from the data.
+  TrainOptions train;
   std::string config;
   std::string device;
   std::string report;

@@ -135,7 +135,6 @@ class CommandLineTest(unittest.TestCase):
             "--device=tpu": "tpu",
             "--cuda_graph": "needs a GPU",
             "text.txt": "--data",
-            "--data=": "--data",
             "--format=npy": "--data",
             "--data=text.txt --format=csv": "csv",
             "--data=missing.bin": "missing.bin",
@@ -155,6 +154,16 @@ class CommandLineTest(unittest.TestCase):
                 self.assertIn(message, result.stderr)
                 self.assertNotIn("step 1/", result.stdout)
 
+    def test_an_unset_variable_is_not_taken_for_the_default(self):
+        for name in ["data", "steps", "vocab_size", "learning_rate"]:
+            for flags in [[f"--{name}="], [f"-{name}="], [f"--{name}", ""]]:
+                with self.subTest(flags):
+                    result = self.trainer(*SMALL, *flags)
+                    self.assertEqual(result.returncode, 1)
+                    self.assertIn(f"--{name} is empty", result.stderr)
+        self.write("a=", TEXT)
+        self.train("--data=a=", "--config=")
+
     def test_divergence_stops_the_run_with_a_valid_report(self):
         result = self.trainer(*SMALL, "--learning_rate=1e30", "--report=out/report.json")
         self.assertEqual(result.returncode, 1)
@@ -165,6 +174,7 @@ class CommandLineTest(unittest.TestCase):
         result = self.trainer("--help")
         self.assertEqual(result.returncode, 0)
         self.assertIn("--cuda_graph", result.stdout)
+        self.assertIn(b"Usage: soak.py", subprocess.check_output([sys.executable, SOAK, "--help"]))
 
     def test_ctrl_c_writes_the_report(self):
         flags = [*SMALL, "--data=text.txt", "--steps=1000000000", "--report=out/report.json"]
