@@ -1,9 +1,5 @@
 // The codec beside a device-to-device copy of the same tensors, and nvCOMP.
 //
-//   --activations=FOLDER  Also measures what dump_activations.py wrote.
-//   --nvcomp=FILE         Also measures the ANS coder of this libnvcomp.so.6.
-//   --device=NAME         "auto" (the default), "cuda", "cuda:N" or "host".
-//
 // A case is a set of tensors, larger together than the GPU's cache, and coded
 // one after another. Rates are in plain bytes, from device time. Every result
 // is checked: decoding must give back the tensor's bytes.
@@ -296,8 +292,18 @@ void RegisterSynthetic(Context& c) {
   add(samples[0], 128, 0.7, "/spilling_30%");
 }
 
+void PrintHelp() {
+  std::puts(R"(Usage: codec_benchmark [FLAG]...
+
+  --activations=FOLDER  Also measures what dump_activations.py wrote
+  --nvcomp=FILE         Also measures the ANS coder of this libnvcomp.so.6
+  --device=NAME         auto (default), cuda, cuda:N or host
+)");
+  benchmark::PrintDefaultHelp();
+}
+
 absl::Status Main(int argc, char** argv) {
-  benchmark::Initialize(&argc, argv);
+  benchmark::Initialize(&argc, argv, PrintHelp);
   Context c;
   std::string activations;
   std::string device_name = "auto";

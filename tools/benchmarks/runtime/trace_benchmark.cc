@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/log/absl_check.h"
 #include "absl/status/status.h"
 #include "benchmark/benchmark.h"
 #include "ferry/memory/base/status_macros.h"
@@ -62,8 +63,7 @@ absl::Status RunSteps(benchmark::State& state, const char* trace) {
 }
 
 void SmallStep(benchmark::State& state, const char* trace) {
-  const absl::Status status = RunSteps(state, trace);
-  if (!status.ok()) state.SkipWithError(status.ToString());
+  ABSL_CHECK_OK(RunSteps(state, trace));
 }
 BENCHMARK_CAPTURE(SmallStep, trace_off, "")->UseRealTime();
 BENCHMARK_CAPTURE(SmallStep, trace_on,
@@ -81,7 +81,7 @@ BENCHMARK(HookWithTraceOff);
 
 void Summary(benchmark::State& state) {
   const auto runtime = Runtime::Create(kConfig);
-  if (!runtime.ok()) return state.SkipWithError(runtime.status().ToString());
+  ABSL_CHECK_OK(runtime.status());
   for (auto _ : state) benchmark::DoNotOptimize((*runtime)->Summary());
 }
 BENCHMARK(Summary);

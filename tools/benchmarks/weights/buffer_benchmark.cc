@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "absl/log/absl_check.h"
 #include "absl/status/status.h"
 #include "benchmark/benchmark.h"
 #include "ferry/memory/base/status_macros.h"
@@ -53,8 +54,7 @@ absl::Status Measure(benchmark::State& state, Call call) {
 }
 
 void Buffer(benchmark::State& state, Call call) {
-  const absl::Status status = Measure(state, call);
-  if (!status.ok()) state.SkipWithError(status.ToString());
+  ABSL_CHECK_OK(Measure(state, call));
 }
 
 BENCHMARK_CAPTURE(Buffer, Add, Call::kAdd)->UseManualTime();
