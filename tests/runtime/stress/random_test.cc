@@ -94,6 +94,7 @@ TEST_P(RandomPrograms, MatchTheReference) {
         absl::SimpleAtoi(ends.first, &first) &&
         absl::SimpleAtoi(ends.second.empty() ? ends.first : ends.second, &last))
         << "FERRY_SEEDS is a number, or a range such as 0-9999";
+    ASSERT_LE(first, last) << "FERRY_SEEDS names no seed";
   }
   Reference shared(shared_device());
   Coverage coverage;
