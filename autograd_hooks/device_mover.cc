@@ -96,7 +96,8 @@ absl::StatusOr<PinnedPool::Scattered> DeviceMover::AllocateSpill(size_t size) {
 
 absl::Status DeviceMover::KeepPinnedSlack(const Entry& entry) {
   if (compression_ == Compression::kOff) return absl::OkStatus();
-  pinned_slack_ = std::max(pinned_slack_, entry.span_size);
+  pinned_slack_ = std::max(
+      pinned_slack_, entry.span_size + HostCopyAllocator::kSharedBlockSize);
   if (settled_) return absl::OkStatus();
   const absl::Status status = engine_.pinned_pool().KeepFree(pinned_slack_);
   return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
@@ -153,8 +154,8 @@ absl::Status DeviceMover::Offload(Entry& entry) {
   FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
   const bool coded = entry.device == Form::kCoded;
   const size_t size = coded ? entry.device_size : entry.span_size;
-  absl::StatusOr<PinnedPool::Scattered> host =
-      engine_.pinned_pool().AllocateScattered(size);
+  FenceSet after;
+  absl::StatusOr<HostCopy> host = host_copies_.Allocate(size, after);
   if (absl::IsResourceExhausted(host.status())) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "a saved tensor must leave the device: ", host.status().message(),
@@ -165,23 +166,24 @@ absl::Status DeviceMover::Offload(Entry& entry) {
 
   Regions regions;
   size_t offset = coded ? 0 : payload.span_at;
-  for (const Storage& piece : host->pieces) {
-    regions.push_back({&piece, 0, &payload.bytes, offset, piece.size()});
-    offset += piece.size();
+  for (const HostCopy::Piece& piece : host->pieces) {
+    regions.push_back(
+        {&piece.storage, piece.offset, &payload.bytes, offset, piece.size});
+    offset += piece.size;
   }
   // Only bytes that were never fetched have no copy on the host.
   Stream& writer = *payload.writer;
   if (size <= kInStreamSize && regions.size() == 1) {
-    FERRY_RETURN_IF_ERROR(writer.WaitFor(host->after));
+    FERRY_RETURN_IF_ERROR(writer.WaitFor(after));
     FERRY_RETURN_IF_ERROR(engine_.Plain(regions[0], writer));
   } else {
     FERRY_ASSIGN_OR_RETURN(const Fence written, writer.Record());
-    host->after.Add(written);
+    after.Add(written);
     FERRY_ASSIGN_OR_RETURN(
         payload.offloaded,
-        engine_.Bulk(regions, host->after, {.name = payload.name}));
+        engine_.Bulk(regions, after, {.name = payload.name}));
   }
-  payload.host_pieces = std::move(host->pieces);
+  payload.host_copy = *std::move(host);
   return absl::OkStatus();
 }
 
@@ -210,9 +212,10 @@ absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
                                               entry.fetched_size(), *stream_));
   Regions regions;
   size_t offset = entry.host == Form::kCoded ? 0 : entry.skew;
-  for (const Storage& piece : payload.host_pieces) {
-    regions.push_back({&storage, offset, &piece, 0, piece.size()});
-    offset += piece.size();
+  for (const HostCopy::Piece& piece : payload.host_copy.pieces) {
+    regions.push_back(
+        {&storage, offset, &piece.storage, piece.offset, piece.size});
+    offset += piece.size;
   }
   Fence fetched;
   if (entry.host_size <= kInStreamSize && regions.size() == 1) {

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/entry.h"
+#include "ferry/autograd_hooks/host_copy.h"
 #include "ferry/autograd_hooks/observer.h"
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/memory/codec/codec.h"
@@ -50,7 +51,7 @@ struct Payload : Entry {
   Fence fetched;
   std::shared_ptr<Stream> writer;
 
-  absl::InlinedVector<Storage, 1> host_pieces;
+  HostCopy host_copy;
   Fence offloaded;  // Empty if the copy was in `writer`'s order.
   Storage spill;    // See Note [Primary and spill].
 };
@@ -72,7 +73,10 @@ class DeviceMover final : public Mover {
  public:
   DeviceMover(TransferEngine& engine, Observer& observer,
               Compression compression)
-      : engine_(engine), observer_(observer), compression_(compression) {}
+      : engine_(engine),
+        observer_(observer),
+        compression_(compression),
+        host_copies_(engine.pinned_pool()) {}
 
   // Sets the trainer's stream, and the place for what is discarded, for the
   // moves that follow.
@@ -106,6 +110,7 @@ class DeviceMover final : public Mover {
   TransferEngine& engine_;
   Observer& observer_;
   const Compression compression_;
+  HostCopyAllocator host_copies_;
   Codec codec_;
   Stream* stream_ = nullptr;
   Discarded* discarded_ = nullptr;

@@ -236,7 +236,7 @@ absl::Status Policy::StoreAgain(Call& call, Stored& stored,
     stored.Cover(0, stored.size);
     call.Discard(std::move(stored.bytes));
     stored.Hold(tensor.storage(), call.stream());
-    stored.host_pieces.clear();
+    stored.host_copy = HostCopy();
     stored.offloaded = Fence();
     stored.spill.Reset();
   } else if (!covered) {
