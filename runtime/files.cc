@@ -4,30 +4,24 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
 #include <cstddef>
-#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
-#include <optional>
 #include <string>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "absl/strings/strip.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/process.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
-#include "ferry/runtime/utf8.h"
 
 namespace ferry::internal {
 namespace {
@@ -93,29 +87,6 @@ absl::StatusOr<Draft> OpenDraft(const std::string& path) {
   return draft;
 }
 
-std::optional<std::string> Transcode(absl::string_view bytes, size_t width,
-                                     bool big_endian) {
-  if (bytes.size() % width != 0) return std::nullopt;
-  const auto unit_at = [&](size_t offset) {
-    char32_t unit = 0;
-    for (size_t i = 0; i < width && offset + i < bytes.size(); ++i) {
-      unit |= char32_t{static_cast<uint8_t>(bytes[offset + i])}
-              << 8 * (big_endian ? width - 1 - i : i);
-    }
-    return unit;
-  };
-  std::string text;
-  for (size_t offset = 0; offset < bytes.size(); offset += width) {
-    char32_t character = unit_at(offset);
-    if (IsHighSurrogate(character) && IsLowSurrogate(unit_at(offset + width))) {
-      offset += width;
-      character = JoinSurrogates(character, unit_at(offset));
-    }
-    AppendUtf8(character, text);
-  }
-  return text;
-}
-
 }  // namespace
 
 absl::StatusOr<std::string> ReadFile(const std::string& path, size_t limit,
@@ -167,38 +138,6 @@ absl::StatusOr<std::string> PrepareToWrite(const std::string& path) {
   return absl::StartsWith(path, "/")
              ? path
              : absl::StrCat(FollowLinks("."), "/", path);
-}
-
-bool IsStrayControl(char c) {
-  return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c);
-}
-
-std::optional<std::string> DecodeText(absl::string_view bytes) {
-  const auto starts_with = [&](absl::string_view mark) {
-    return absl::StartsWith(bytes, mark);
-  };
-  // Without a mark, wide text shows itself by the zeros in its first letters.
-  const auto zeros_at = [&](size_t first) {
-    return bytes.size() >= 4 && bytes[first] == 0 && bytes[first + 2] == 0;
-  };
-  std::optional<std::string> text;
-  if (starts_with({"\xFF\xFE\0\0", 4}) || starts_with({"\0\0\xFE\xFF", 4})) {
-    text = Transcode(bytes, 4, /*big_endian=*/bytes[0] == 0);
-  } else if (starts_with("\xFF\xFE") || zeros_at(1)) {
-    text = Transcode(bytes, 2, /*big_endian=*/false);
-  } else if (starts_with("\xFE\xFF") || zeros_at(0)) {
-    text = Transcode(bytes, 2, /*big_endian=*/true);
-  } else {
-    text = std::string(bytes);
-  }
-  if (!text.has_value()) return std::nullopt;
-  absl::string_view body = absl::StripPrefix(*text, "\xEF\xBB\xBF");
-  // Windows' `copy` ends a file with Ctrl-Z.
-  if (body.size() > 1) absl::ConsumeSuffix(&body, "\x1A");
-  if (std::any_of(body.begin(), body.end(), IsStrayControl)) {
-    return std::nullopt;
-  }
-  return std::string(body);
 }
 
 }  // namespace ferry::internal

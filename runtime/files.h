@@ -2,7 +2,6 @@
 #define FERRY_RUNTIME_FILES_H_
 
 #include <cstddef>
-#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -23,13 +22,6 @@ absl::Status WriteFile(const std::string& path, absl::string_view content);
 // Checks that WriteFile can be expected to succeed, and returns the path in a
 // form that survives a change of the working directory.
 absl::StatusOr<std::string> PrepareToWrite(const std::string& path);
-
-// A control character other than white space.
-bool IsStrayControl(char c);
-
-// Text in UTF-8, UTF-16 or UTF-32 as UTF-8, without its byte-order mark.
-// Nothing if `bytes` hold control characters, and so are not text.
-std::optional<std::string> DecodeText(absl::string_view bytes);
 
 }  // namespace ferry::internal
 

@@ -16,12 +16,12 @@
 namespace ferry::internal {
 namespace {
 
-constexpr size_t kLongestShown = 80;
+constexpr size_t kLongestCompared = 80;
 
 // Lower case, without separators: "deviceBudget" and "device-budget" agree.
 std::string Fold(absl::string_view name) {
   std::string folded;
-  for (const char c : name.substr(0, kLongestShown)) {
+  for (const char c : name.substr(0, kLongestCompared)) {
     if (c != '_' && c != '-' && c != ' ') folded += absl::ascii_tolower(c);
   }
   return folded;

@@ -1,7 +1,7 @@
 #ifndef FERRY_RUNTIME_UTF8_H_
 #define FERRY_RUNTIME_UTF8_H_
 
-#include <cstddef>
+#include <optional>
 #include <string>
 
 #include "absl/strings/string_view.h"
@@ -22,6 +22,13 @@ std::string RepairUtf8(absl::string_view text);
 
 // Appends any bytes as a quoted JSON string.
 void AppendJsonString(absl::string_view text, std::string& out);
+
+// A control character other than white space.
+bool IsStrayControl(char c);
+
+// Text in UTF-8, UTF-16 or UTF-32 as UTF-8, without its byte-order mark.
+// Nothing if `bytes` hold control characters, and so are not text.
+std::optional<std::string> DecodeText(absl::string_view bytes);
 
 }  // namespace ferry::internal
 
