@@ -23,11 +23,13 @@
 #include "ferry/runtime/message_io.h"
 #include "ferry/runtime/proto/config.pb.h"
 #include "ferry/runtime/spelling.h"
+#include "ferry/runtime/utf8.h"
 
 namespace ferry {
 namespace {
 
 using internal::Quote;
+using internal::RepairUtf8;
 using Rule = SavedTensorsConfig::Rule;
 
 constexpr int kMaxListLength = 1024;
@@ -332,7 +334,7 @@ class Resolver {
 BuffersConfig::Buffer& AddBuffer(const MemoryBuffer::Options& buffer,
                                  BuffersConfig& config) {
   BuffersConfig::Buffer& entry = *config.add_buffer();
-  entry.set_name(buffer.name);
+  entry.set_name(RepairUtf8(buffer.name));
   entry.set_dtype(std::string(DTypeName(buffer.dtype)));
   entry.set_numel(buffer.numel);
   entry.set_space(buffer.space == MemorySpace::kPinned
@@ -384,7 +386,7 @@ RuntimeConfig ConfigFromOptions(const RuntimeOptions& options) {
   loader.set_prefetch(options.token_loader.prefetch);
   for (const FieldSpec& spec : options.staging.fields) {
     LoaderConfig::Field& field = *loader.add_fields();
-    field.set_name(spec.name);
+    field.set_name(RepairUtf8(spec.name));
     field.set_dtype(std::string(DTypeName(spec.dtype)));
     field.set_max_elements(spec.max_elements);
   }
@@ -404,7 +406,7 @@ RuntimeConfig ConfigFromOptions(const RuntimeOptions& options) {
   saved.set_verify_recompute(policy.verify_recompute);
   for (const SavedTensorOptions::Rule& given : policy.rules) {
     Rule& rule = *saved.add_rules();
-    rule.set_tag(given.tag);
+    rule.set_tag(RepairUtf8(given.tag));
     rule.set_placement(static_cast<Rule::Placement>(given.placement));
   }
 
@@ -420,12 +422,12 @@ RuntimeConfig ConfigFromOptions(const RuntimeOptions& options) {
       FormatBytesExactly(options.residency.device_budget));
 
   TraceConfig& trace = *config.mutable_trace();
-  trace.set_path(options.trace.path);
+  trace.set_path(RepairUtf8(options.trace.path));
   if (!options.trace.path.empty()) {
     trace.set_buffer_size(FormatBytesExactly(options.trace.buffer_size));
   }
   trace.set_nvtx(options.trace.nvtx);
-  trace.set_profile_path(options.trace.profile_path);
+  trace.set_profile_path(RepairUtf8(options.trace.profile_path));
 
   TransferConfig& transfer = *config.mutable_transfer();
   transfer.set_piece_size(FormatBytesExactly(options.engine.piece_size));

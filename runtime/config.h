@@ -29,7 +29,8 @@ absl::StatusOr<RuntimeOptions> LoadConfig(const std::string& path);
 absl::StatusOr<RuntimeOptions> OptionsFromConfig(const RuntimeConfig& config);
 
 // The config that stands for `options`, with the defaults written out, except
-// for the pinned limit's, which depends on the machine.
+// for the pinned limit's, which depends on the machine. Bytes of a name or a
+// path that are not UTF-8 become U+FFFD, as a proto cannot hold them.
 RuntimeConfig ConfigFromOptions(const RuntimeOptions& options);
 
 // What a runtime allocates as it starts, in bytes.

@@ -34,6 +34,7 @@ using ::google::protobuf::Descriptor;
 using ::google::protobuf::FieldDescriptor;
 using ::google::protobuf::Message;
 using ::google::protobuf::Reflection;
+using ::google::protobuf::UnknownField;
 using Kind = SyntaxNode::Kind;
 
 std::string Join(absl::string_view path, absl::string_view name) {
@@ -99,7 +100,7 @@ class Binder {
       const FieldDescriptor* field = FindField(type, node.name);
       if (field == nullptr) {
         if (options_.skip_unknown_fields) continue;
-        return UnknownField(node, path, type);
+        return NoSuchField(node, path, type);
       }
       if (is_json_ && node.kind == Kind::kBare &&
           (node.text == "null" || node.text == "None")) {
@@ -122,7 +123,7 @@ class Binder {
   }
 
  private:
-  absl::Status UnknownField(const SyntaxNode& node, const std::string& path,
+  absl::Status NoSuchField(const SyntaxNode& node, const std::string& path,
                             const Descriptor& type) const {
     std::vector<std::string> names;
     names.reserve(type.field_count());
@@ -239,7 +240,7 @@ class Binder {
           }
           value = absl::StrCat(*number);
         }
-        if (RepairUtf8(value) != value) {
+        if (!IsUtf8(value)) {
           return absl::InvalidArgumentError(
               "the value is not valid UTF-8; save the file as UTF-8");
         }
@@ -296,6 +297,36 @@ absl::Status ReadText(absl::string_view text, const ReadOptions& options,
       .BindSection(*top, "", message);
 }
 
+// Whether `bytes` are a binary `type` whose strings are all UTF-8. If a string
+// is not, `bad_string` gets its path. Protobuf's parser would refuse it too,
+// but only with a line of its own on standard error.
+bool IsWellFormed(absl::string_view bytes, const Descriptor& type,
+                  absl::string_view path, std::string& bad_string) {
+  google::protobuf::UnknownFieldSet fields;
+  if (!fields.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    return false;
+  }
+  for (int i = 0; i < fields.field_count(); ++i) {
+    const UnknownField& given = fields.field(i);
+    const FieldDescriptor* field = type.FindFieldByNumber(given.number());
+    if (field == nullptr ||
+        given.type() != UnknownField::TYPE_LENGTH_DELIMITED) {
+      continue;
+    }
+    const absl::string_view value = given.length_delimited();
+    if (field->type() == FieldDescriptor::TYPE_STRING && !IsUtf8(value)) {
+      bad_string = Join(path, field->name());
+      return false;
+    }
+    if (field->message_type() != nullptr &&
+        !IsWellFormed(value, *field->message_type(), Join(path, field->name()),
+                      bad_string)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Explains why a file that starts as text was not taken for text. A binary
 // message has a control character among its first few bytes.
 absl::Status RefuseStrayControl(absl::string_view content,
@@ -343,11 +374,18 @@ absl::StatusOr<SourceMap> ReadMessage(absl::string_view content,
     if (text_status.ok()) return map;
     map.lines.clear();
   }
+  std::string bad_string;
   const bool is_binary =
+      IsWellFormed(content, *message.GetDescriptor(), "", bad_string) &&
       message.ParseFromArray(content.data(), static_cast<int>(content.size()));
   absl::Status known = RefuseUnknownFields(message, map);
   if (is_binary && known.ok()) return map;
   if (text.has_value()) return text_status;
+  if (!bad_string.empty()) {
+    return map.Error(bad_string,
+                     "the value is not valid UTF-8; check that this is the "
+                     "right file, and that it is not damaged");
+  }
   if (!is_binary) {
     FERRY_RETURN_IF_ERROR(RefuseStrayControl(content, source));
     return absl::InvalidArgumentError(absl::StrCat(

@@ -20,6 +20,8 @@ void AppendUtf8(char32_t character, std::string& out);
 // `text` with U+FFFD in place of each byte that is not part of a character.
 std::string RepairUtf8(absl::string_view text);
 
+inline bool IsUtf8(absl::string_view text) { return RepairUtf8(text) == text; }
+
 // Appends any bytes as a quoted JSON string.
 void AppendJsonString(absl::string_view text, std::string& out);
 

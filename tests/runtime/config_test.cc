@@ -322,6 +322,32 @@ TEST(ConfigTest, MistakesGetTheirLineFieldAndRemedy) {
   }
 }
 
+TEST(ConfigTest, BytesThatAreNotUtf8GetOnlyFerrysMessage) {
+  RuntimeConfig config;
+  SavedTensorsConfig::Rule& rule = *config.mutable_saved_tensors()->add_rules();
+  rule.set_tag("cafe");
+  rule.set_placement(SavedTensorsConfig::Rule::KEEP);
+  const std::string latin1 =
+      absl::StrReplaceAll(config.SerializeAsString(), {{"cafe", "caf\xE9"}});
+  RuntimeOptions options;
+  options.saved_tensors.rules = {{"caf\xE9", Placement::kKeep}};
+
+  ::testing::internal::CaptureStderr();
+  const std::string whole = InEffect(latin1);
+  const std::string cut_short = InEffect(latin1 + "\x0A\x05");
+  // It passes for text, and is then tried as binary.
+  const std::string text = InEffect("\x3A\x0B\x0A\x09" "caf\xE9.json");
+  const std::string written =
+      InEffect(ConfigFromOptions(options).SerializeAsString());
+  EXPECT_EQ(::testing::internal::GetCapturedStderr(), "");
+
+  FERRY_EXPECT_CONTAINS(
+      whole, "run.cfg: saved_tensors.rules.tag: the value is not valid UTF-8");
+  FERRY_EXPECT_CONTAINS(cut_short, "neither text nor a whole binary");
+  FERRY_EXPECT_CONTAINS(text, "run.cfg:1: ");
+  FERRY_EXPECT_CONTAINS(written, "tag: \"caf\uFFFD\"");
+}
+
 TEST(ConfigTest, RefusesInputPastTheLimits) {
   FERRY_EXPECT_OK(ParseConfig(std::string(kMaxConfigBytes, ' ')));
   const std::string large(kMaxConfigBytes + 1, ' ');
