@@ -18,6 +18,7 @@
 #include "ferry/memory/device/open.h"
 #include "ferry/runtime/explain.h"
 #include "ferry/runtime/files.h"
+#include "ferry/runtime/memory_sampler.h"
 #include "ferry/runtime/message_io.h"
 #include "ferry/runtime/nvtx_sink.h"
 #include "ferry/runtime/profile.h"
@@ -59,6 +60,7 @@ struct Runtime::State {
   std::string trace_path;
   std::string profile_path;
   std::shared_ptr<internal::TraceRecorder> recorder;
+  std::shared_ptr<internal::MemorySampler> sampler;  // Null without a sink.
 
   std::shared_ptr<TransferEngine> engine;
   internal::ComponentSets sets;
@@ -85,6 +87,10 @@ absl::StatusOr<std::shared_ptr<TraceSink>> Runtime::State::StartTrace() {
   if (!trace_path.empty()) {
     recorder = std::make_shared<internal::TraceRecorder>(trace.buffer_size);
     sink = recorder;
+  }
+  if (sink != nullptr) {
+    sampler = std::make_shared<internal::MemorySampler>(std::move(sink));
+    sink = sampler;
   }
   if (trace.nvtx) return internal::NewNvtxSink(std::move(sink));
   return sink;
@@ -144,6 +150,9 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(
       state.buffers, BufferRegistry::Create(*state.engine, options.buffers));
   FERRY_ASSIGN_OR_RETURN(state.residency,
                          Residency::Create(*state.engine, options.residency));
+  if (state.sampler != nullptr) {
+    state.sampler->Start(*state.engine, *state.residency);
+  }
   state.start_ns = MonotonicNanos();
   state.started = true;
   return runtime;
@@ -158,6 +167,8 @@ Runtime::~Runtime() {
     ReportAtShutdown("profile", WriteProfile());
   }
   if (!state_->trace_path.empty()) ReportAtShutdown("trace", WriteTrace());
+  // The engine, and so its sink, may outlive the rest.
+  if (state_->sampler != nullptr) state_->sampler->Stop();
 }
 
 Device& Runtime::device() const { return state_->engine->device(); }
@@ -244,6 +255,7 @@ absl::Status Runtime::WriteTrace(const std::string& path) const {
   }
   if (device().InForkedChild()) return device().health();
   engine().timeline().Collect();
+  state_->sampler->Sample();
   std::string process = "Ferry on " + device().name();
   if (state_->rank.has_value()) {
     absl::StrAppend(&process, ", rank ", *state_->rank);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
@@ -196,7 +197,7 @@ TEST_P(RuntimeTest, WritesTheTraceAndTheProfileAtShutdown) {
   const std::string trace = Contents(ScratchPath("new/t.json"));
   for (const char* part : {R"("track":"upload")", R"("track":"download")",
                            R"("track":"wait: restore")", "\"pinned: saved\"",
-                           R"(my \"tag\")", R"("cat":"host")"}) {
+                           "\"pinned: reserved\"", R"(my \"tag\")", R"("cat":"host")"}) {
     FERRY_EXPECT_CONTAINS(trace, part);
   }
   FERRY_ASSERT_OK_AND_ASSIGN(
@@ -207,6 +208,56 @@ TEST_P(RuntimeTest, WritesTheTraceAndTheProfileAtShutdown) {
   ASSERT_EQ(recording.step.items.size(), 4);
   EXPECT_EQ(recording.step.items[0].size, 512 * kKiB);
   EXPECT_EQ(recording.step.items[0].dtype, DType::kBFloat16);
+}
+
+// Keeps each level's values.
+class LevelSink final : public TraceSink {
+ public:
+  void AddSpan(const Span&) override {}
+  void SetLevel(absl::string_view name, uint64_t value) override {
+    levels[std::string(name)].push_back(value);
+  }
+  void BeginRange(const char*) override {}
+  void EndRange() override {}
+
+  std::map<std::string, std::vector<uint64_t>> levels;
+};
+
+TEST_P(RuntimeTest, TheTraceFollowsEveryPlaceOfMemory) {
+  using Values = std::vector<uint64_t>;
+  const auto sink = std::make_shared<LevelSink>();
+  RuntimeOptions options = ValueOrDie(ParseConfig(R"pb(
+    pinned_pool { reserve: "4MiB" }
+    buffers { buffer { name: "b" numel: 256 } }
+  )pb"));
+  options.engine.trace = sink;
+  auto runtime =
+      ValueOrDie(Runtime::Create(options, {.device = shared_device()}));
+  EXPECT_EQ(sink->levels["device: allocated"], Values{1024});
+
+  const auto tree = runtime->residency().NewTree();
+  FERRY_ASSERT_OK(tree->Add(
+      "w", ValueOrDie(runtime->engine().pinned_pool().AllocateTensor(
+               DType::kBytes, {8192}))));
+  const std::vector<WeightGroup> groups = {{{"w"}}};
+  const auto streamer =
+      ValueOrDie(runtime->residency().NewStreamer(*tree, groups, stream()));
+  const auto use_weights = [&] {
+    FERRY_EXPECT_OK(streamer->Acquire(0, Pass::kForward, stream()));
+    FERRY_EXPECT_OK(streamer->Release(0, stream()));
+  };
+  use_weights();
+  use_weights();
+  EXPECT_EQ(sink->levels["device: allocated"], (Values{1024, 1024 + 8192}));
+  EXPECT_EQ(sink->levels["device: weight slots"], Values{8192});
+  EXPECT_EQ(sink->levels["pinned: in use"], Values{8192});
+  EXPECT_EQ(sink->levels["pinned: reserved"], Values{4 * kMiB});
+
+  // What outlives the runtime must not read it.
+  runtime.reset();
+  sink->levels.clear();
+  use_weights();
+  EXPECT_TRUE(sink->levels.empty());
 }
 
 TEST_P(RuntimeTest, EachRankWritesItsOwnFile) {

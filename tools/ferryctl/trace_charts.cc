@@ -94,6 +94,8 @@ Window WithoutPause(const Trace& trace, const Window& step) {
     if (begin < step.end) busy.end = std::max(busy.end, end);
   };
   for (const auto& [name, samples] : trace.levels) {
+    // The other levels also change with the next step's batch.
+    if (!absl::StrContains(name, ": saved")) continue;
     for (const Trace::Sample& sample : samples) cover(sample.time, sample.time);
   }
   for (const auto& [name, spans] : trace.tracks) {

@@ -283,6 +283,7 @@ TEST(TraceChartsTest, FindsAStepWithoutItsPauseAndCountsOverlappingSpansOnce) {
     {"ph": "C", "name": "device: saved", "ts": 103, "args": {"bytes": 9}},
     {"ph": "C", "name": "pinned: saved", "ts": 104, "args": {"bytes": 0}},
     {"ph": "C", "name": "device: saved", "ts": 105, "args": {"bytes": 0}},
+    {"ph": "C", "name": "device: allocated", "ts": 119, "args": {"bytes": 1}},
     {"ph": "C", "name": "device: saved", "ts": 120, "args": {"bytes": 9}},
     {"ph": "X", "name": "a", "ts": 95, "dur": 9, "args": {"track": "<up>"}},
     {"ph": "X", "name": "b", "ts": 102, "dur": 3, "args": {"track": "<up>"}}
