@@ -26,6 +26,7 @@ absl::StatusOr<RuntimeOptions> ParseConfig(absl::string_view config,
 // The same for a file, whatever its extension.
 absl::StatusOr<RuntimeOptions> LoadConfig(const std::string& path);
 
+// The same for a message that the caller has parsed or built.
 absl::StatusOr<RuntimeOptions> OptionsFromConfig(const RuntimeConfig& config);
 
 // The config that stands for `options`, with the defaults written out, except

@@ -140,4 +140,14 @@ absl::StatusOr<std::string> PrepareToWrite(const std::string& path) {
              : absl::StrCat(FollowLinks("."), "/", path);
 }
 
+bool WouldOverwrite(const std::string& path, const std::string& other) {
+  const auto resolve = [](const std::string& given) {
+    const std::string target = FollowLinks(given);
+    const size_t name = target.rfind('/') + 1;
+    return absl::StrCat(FollowLinks(target.substr(0, name) + "."), "/",
+                        target.substr(name));
+  };
+  return !IsStream(path) && resolve(path) == resolve(other);
+}
+
 }  // namespace ferry::internal

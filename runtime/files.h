@@ -23,6 +23,9 @@ absl::Status WriteFile(const std::string& path, absl::string_view content);
 // form that survives a change of the working directory.
 absl::StatusOr<std::string> PrepareToWrite(const std::string& path);
 
+// Whether writing `path` would replace `other`. Their folders exist.
+bool WouldOverwrite(const std::string& path, const std::string& other);
+
 }  // namespace ferry::internal
 
 #endif  // FERRY_RUNTIME_FILES_H_

@@ -85,6 +85,12 @@ absl::StatusOr<std::shared_ptr<TraceSink>> Runtime::State::StartTrace() {
   FERRY_ASSIGN_OR_RETURN(profile_path, PrepareOutput("trace.profile_path",
                                                      trace.profile_path, rank));
   if (!trace_path.empty()) {
+    if (!profile_path.empty() &&
+        internal::WouldOverwrite(trace_path, profile_path)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("trace.path and trace.profile_path are both ",
+                       trace_path, "; name another file for one of them"));
+    }
     recorder = std::make_shared<internal::TraceRecorder>(trace.buffer_size);
     sink = recorder;
   }

@@ -66,6 +66,7 @@ class Runtime {
   const RuntimeOptions& options() const;
 
   // Further components on the same engine, which count in the statistics.
+  // Making a staging blocks while it pins the ring.
   absl::StatusOr<std::shared_ptr<PinnedStaging>> NewStaging(
       const PinnedStaging::Options& options);
   absl::StatusOr<std::shared_ptr<DelayedDeviceHostHandler>> NewReadback(
@@ -93,6 +94,7 @@ class Runtime {
   // Writes the timeline of the work that has finished, in a form that Perfetto
   // opens, to `path` or else to `trace.path`. Fails if `trace.path` is not set.
   // The file is replaced in one step. Blocks on the disk, never on the device.
+  // Here and below, `path` gets the rank as those of TraceOptions do.
   absl::Status WriteTrace(const std::string& path = "") const;
 
   // Writes the last complete step of saved_tensors(), for `ferryctl plan`, to

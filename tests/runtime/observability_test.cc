@@ -172,8 +172,9 @@ TEST(RankTest, ComesFromTheLauncherAndNamesTheFile) {
   EXPECT_EQ(LauncherRank(), 5);
   setenv("WORLD_SIZE", "8", 1);
   EXPECT_EQ(LauncherRank(), 0);
-  for (const char* name : {"RANK", "WORLD_SIZE", "SLURM_PROCID"})
+  for (const char* name : {"RANK", "WORLD_SIZE", "SLURM_PROCID"}) {
     unsetenv(name);
+  }
 }
 
 TEST(StatsJsonTest, HasTheProtosNamesZerosAndPlainNumbers) {

@@ -286,6 +286,16 @@ TEST_P(RuntimeTest, APathThatCannotBeWrittenIsRefusedBeforeTheRun) {
   EXPECT_EQ(Contents(file), "earlier");
 }
 
+TEST_P(RuntimeTest, TheTraceMayNotReplaceTheProfile) {
+  RuntimeOptions options;
+  options.trace.path = ScratchPath("out0");
+  for (const char* same : {"out0", "./out0", "new/../out0", "out{rank}"}) {
+    options.trace.profile_path = ScratchPath(same);
+    FERRY_EXPECT_ERROR(Runtime::Create(options, {.device = shared_device()}),
+                       kInvalidArgument, "are both " + ScratchPath("out0"));
+  }
+}
+
 TEST_P(RuntimeTest, AProfileThatCannotBeMadeIsReported) {
   auto runtime = Make("trace { profile_path: '" + ScratchPath("p") + "' }");
   EXPECT_FALSE(runtime->WriteProfile().ok());
