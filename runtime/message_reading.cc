@@ -124,7 +124,7 @@ class Binder {
 
  private:
   absl::Status NoSuchField(const SyntaxNode& node, const std::string& path,
-                            const Descriptor& type) const {
+                           const Descriptor& type) const {
     std::vector<std::string> names;
     names.reserve(type.field_count());
     for (int i = 0; i < type.field_count(); ++i) {

@@ -336,7 +336,9 @@ TEST(ConfigTest, BytesThatAreNotUtf8GetOnlyFerrysMessage) {
   const std::string whole = InEffect(latin1);
   const std::string cut_short = InEffect(latin1 + "\x0A\x05");
   // It passes for text, and is then tried as binary.
-  const std::string text = InEffect("\x3A\x0B\x0A\x09" "caf\xE9.json");
+  const std::string text = InEffect(
+      "\x3A\x0B\x0A\x09"
+      "caf\xE9.json");
   const std::string written =
       InEffect(ConfigFromOptions(options).SerializeAsString());
   EXPECT_EQ(::testing::internal::GetCapturedStderr(), "");

@@ -195,9 +195,10 @@ TEST_P(RuntimeTest, WritesTheTraceAndTheProfileAtShutdown) {
             (std::vector<std::string>{"p", "t.json"}));
 
   const std::string trace = Contents(ScratchPath("new/t.json"));
-  for (const char* part : {R"("track":"upload")", R"("track":"download")",
-                           R"("track":"wait: restore")", "\"pinned: saved\"",
-                           "\"pinned: reserved\"", R"(my \"tag\")", R"("cat":"host")"}) {
+  for (const char* part :
+       {R"("track":"upload")", R"("track":"download")",
+        R"("track":"wait: restore")", "\"pinned: saved\"",
+        "\"pinned: reserved\"", R"(my \"tag\")", R"("cat":"host")"}) {
     FERRY_EXPECT_CONTAINS(trace, part);
   }
   FERRY_ASSERT_OK_AND_ASSIGN(
@@ -236,9 +237,9 @@ TEST_P(RuntimeTest, TheTraceFollowsEveryPlaceOfMemory) {
   EXPECT_EQ(sink->levels["device: allocated"], Values{1024});
 
   const auto tree = runtime->residency().NewTree();
-  FERRY_ASSERT_OK(tree->Add(
-      "w", ValueOrDie(runtime->engine().pinned_pool().AllocateTensor(
-               DType::kBytes, {8192}))));
+  FERRY_ASSERT_OK(
+      tree->Add("w", ValueOrDie(runtime->engine().pinned_pool().AllocateTensor(
+                         DType::kBytes, {8192}))));
   const std::vector<WeightGroup> groups = {{{"w"}}};
   const auto streamer =
       ValueOrDie(runtime->residency().NewStreamer(*tree, groups, stream()));
