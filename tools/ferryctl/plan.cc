@@ -118,6 +118,14 @@ absl::StatusOr<std::vector<BudgetPoint>> Rows(const Arguments& arguments,
   return points;
 }
 
+// A comment, so that it can stand in a config too.
+absl::string_view WarnIfUntimed(const StepPrediction& step) {
+  if (step.compute_nanos > 0) return "";
+  return "# Warning: the profile has no compute time, so slowdowns mean "
+         "nothing.\n# Only calls for tensors of 64 KiB or more are timed; "
+         "record a larger step.\n";
+}
+
 std::string Table(const Recording& recording,
                   const std::vector<BudgetPoint>& points) {
   constexpr int kBarWidth = 22;
@@ -150,7 +158,7 @@ std::string Table(const Recording& recording,
   if (!all_fit) {
     table += "\n* More than the budget has to stay on the device.\n";
   }
-  return table;
+  return absl::StrCat(table, WarnIfUntimed(any));
 }
 
 std::string Json(const Recording& recording,
@@ -210,13 +218,13 @@ std::string Config(RuntimeOptions options, const BudgetPoint& point) {
   internal::ClearFieldsEqualTo(ConfigFromOptions({}), config);
   const StepPrediction& step = point.prediction;
   return absl::StrFormat(
-      "# Predicted: %s (%.2fx), with %s of %s on the device.\n%s%s",
+      "# Predicted: %s (%.2fx), with %s of %s on the device.\n%s%s%s",
       FormatNanos(step.step_nanos), point.slowdown(),
       FormatBytes(step.peak_device_bytes), FormatBytes(step.needed_bytes),
       point.fits() ? ""
                    : "# Warning: more than the budget has to stay on the "
                      "device.\n",
-      internal::MessageToText(config));
+      WarnIfUntimed(step), internal::MessageToText(config));
 }
 
 absl::Status CheckFlags(const Arguments& arguments) {

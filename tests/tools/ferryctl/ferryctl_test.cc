@@ -208,6 +208,22 @@ TEST_F(RecordedRunTest, PlanSaysWhenABudgetCannotHold) {
   FERRY_EXPECT_CONTAINS(Output({"plan", profile, "--slowdown=9"}), "\"16MiB\"");
 }
 
+TEST_F(RecordedRunTest, PlanSaysWhenTheStepWasTooSmallToTime) {
+  FERRY_EXPECT_LACKS(Output({"plan", Profile()}), "no compute time");
+
+  runtime_ = ValueOrDie(Runtime::Create("", {.device = shared_device()}));
+  for (int step = 0; step < 4; ++step) {
+    testing::RunStep(runtime_->engine(), runtime_->saved_tensors(), stream(),
+                     {.layer_bytes = 32 * kKiB, .compute_nanos = kLayerNanos});
+  }
+  const std::string profile = ScratchPath("small");
+  FERRY_ASSERT_OK(runtime_->WriteProfile(profile));
+  FERRY_EXPECT_CONTAINS(Output({"plan", profile}), "no compute time");
+  const std::string config = Output({"plan", profile, "--budget=50%"});
+  FERRY_EXPECT_CONTAINS(config, "no compute time");
+  FERRY_EXPECT_OK(ParseConfig(config));
+}
+
 TEST_F(RecordedRunTest, PlanRefusesBadFlagsAndProfiles) {
   const std::string profile = Profile();
   ExpectFailure({"plan", profile, "--budget=1,5GB"}, 2, "a comma is ambiguous");
