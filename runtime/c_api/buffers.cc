@@ -12,7 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/buffers/buffer_registry.h"
-#include "ferry/memory/buffers/param_and_grad_buffer.h"
+#include "ferry/memory/buffers/flat_buffer.h"
 #include "ferry/runtime/c_api/handles.h"
 #include "ferry/runtime/runtime.h"
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ferry/memory/buffers/buffer_registry.h"
-#include "ferry/memory/buffers/param_and_grad_buffer.h"
+#include "ferry/memory/buffers/flat_buffer.h"
 #include "ferry/tests/support/sim_test.h"
 #include "ferry/tests/support/tensors.h"
 #include "gtest/gtest.h"
