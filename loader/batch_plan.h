@@ -8,8 +8,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/status.h"
-
 namespace ferry {
 
 // The numbers are part of the C ABI.
@@ -82,14 +80,6 @@ struct LoaderCursor {
 
   bool operator==(const LoaderCursor&) const = default;
 };
-
-absl::Status CheckBatchPlan(const BatchPlan& plan);
-absl::Status CheckBatchSize(const BatchSize& size, const BatchPlan& plan);
-
-// Whether a loader whose own cursor is `current` can go on from `saved`. The
-// error names what differs.
-absl::Status CheckResumable(const LoaderCursor& saved,
-                            const LoaderCursor& current);
 
 }  // namespace ferry
 

@@ -10,8 +10,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/token_format.h"
+#include "ferry/memory/base/byte_source.h"
 
 namespace ferry::internal {
 namespace {

@@ -10,9 +10,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/token_format.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 

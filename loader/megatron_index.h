@@ -3,8 +3,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/token_format.h"
+#include "ferry/memory/base/byte_source.h"
 
 namespace ferry::internal {
 

@@ -17,8 +17,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/token_format.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 

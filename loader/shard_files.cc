@@ -19,11 +19,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/megatron_index.h"
 #include "ferry/loader/shard_reader.h"
 #include "ferry/loader/token_format.h"
 #include "ferry/loader/token_header.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 
@@ -118,6 +118,11 @@ absl::StatusOr<TokenShard> ReadPair(const std::string& either) {
 
 absl::StatusOr<TokenShard> ReadSingle(const std::string& path,
                                       TokenFormat format) {
+  if (IsFolder(path)) {
+    return absl::InvalidArgumentError(
+        "it is a folder; name the files in it with a glob, such as "
+        "\"folder/*.bin\"");
+  }
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<ByteSource> file,
                          ByteSource::OpenFile(path));
   FERRY_ASSIGN_OR_RETURN(TokenShard shard, ParseTokenHeader(*file, format));

@@ -14,9 +14,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/permutation.h"
 #include "ferry/loader/token_format.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 

@@ -8,8 +8,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/token_format.h"
+#include "ferry/memory/base/byte_source.h"
 
 namespace ferry::internal {
 

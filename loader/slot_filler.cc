@@ -13,6 +13,7 @@
 #include "ferry/loader/batch_cutter.h"
 #include "ferry/loader/batch_plan.h"
 #include "ferry/loader/pinned_staging.h"
+#include "ferry/loader/plan_checks.h"
 #include "ferry/loader/token_fields.h"
 #include "ferry/loader/token_source.h"
 #include "ferry/memory/base/quote.h"

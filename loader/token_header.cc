@@ -10,12 +10,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/content_guess.h"
 #include "ferry/loader/megatron_index.h"
 #include "ferry/loader/npy_header.h"
 #include "ferry/loader/token_format.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 

@@ -21,6 +21,7 @@
 #include "ferry/loader/batch_plan.h"
 #include "ferry/loader/deliver.h"
 #include "ferry/loader/pinned_staging.h"
+#include "ferry/loader/plan_checks.h"
 #include "ferry/loader/slot_filler.h"
 #include "ferry/loader/token_source.h"
 #include "ferry/memory/base/counters.h"
@@ -164,7 +165,7 @@ class TokenLoader::Impl {
   absl::Status Seek(const LoaderCursor& saved) {
     LoaderCursor cursor = consumed_;
     if (block_is_open_) cursor.plan.shuffle_block = 0;
-    FERRY_RETURN_IF_ERROR(CheckResumable(saved, cursor));
+    FERRY_RETURN_IF_ERROR(internal::CheckResumable(saved, cursor));
     cursor.position = saved.position;
     cursor.batch_size = saved.batch_size;
     cursor.plan.shuffle_block = saved.plan.shuffle_block;
@@ -385,7 +386,7 @@ absl::StatusOr<std::unique_ptr<TokenLoader>> TokenLoader::Create(
         absl::StrCat("loader.prefetch is ", options.prefetch,
                      "; give from 0 to ", kMaxPrefetch));
   }
-  FERRY_RETURN_IF_ERROR(CheckBatchPlan(options.plan));
+  FERRY_RETURN_IF_ERROR(internal::CheckBatchPlan(options.plan));
   if (source->vocab_size() != 0 &&
       static_cast<uint32_t>(options.plan.bos_token.value_or(0)) >=
           source->vocab_size()) {

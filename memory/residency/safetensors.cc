@@ -1,12 +1,7 @@
 #include "ferry/memory/residency/safetensors.h"
 
 #include <dirent.h>
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <algorithm>
-#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -19,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/pinned_pool.h"
 #include "ferry/memory/residency/parallel_pieces.h"
@@ -28,57 +24,8 @@
 namespace ferry {
 namespace {
 
-class File {
- public:
-  static absl::StatusOr<File> Open(const std::string& path) {
-    // Without O_NONBLOCK, opening a pipe would wait for a writer.
-    File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    struct stat info = {};
-    if (file.descriptor_ < 0 || fstat(file.descriptor_, &info) != 0) {
-      return absl::ErrnoToStatus(errno, "cannot open it");
-    }
-    if (!S_ISREG(info.st_mode)) {
-      return absl::InvalidArgumentError("it is not a regular file");
-    }
-    file.size_ = static_cast<uint64_t>(info.st_size);
-    return file;
-  }
-
-  File(File&& other) noexcept
-      : descriptor_(std::exchange(other.descriptor_, -1)), size_(other.size_) {}
-  ~File() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-
-  uint64_t size() const { return size_; }
-
-  absl::Status Read(uint64_t offset, void* data, size_t size) const {
-    for (size_t done = 0; done < size;) {
-      const ssize_t got = pread(descriptor_, static_cast<char*>(data) + done,
-                                size - done, static_cast<off_t>(offset + done));
-      if (got < 0 && errno == EINTR) continue;
-      if (got < 0) return absl::ErrnoToStatus(errno, "cannot read it");
-      if (got == 0) {
-        return absl::DataLossError("the file shrank while it was being read");
-      }
-      done += static_cast<size_t>(got);
-    }
-    return absl::OkStatus();
-  }
-
-  // Up to `size` bytes from the start.
-  absl::StatusOr<std::string> ReadStart(size_t size) const {
-    std::string text(std::min<uint64_t>(size, size_), '\0');
-    FERRY_RETURN_IF_ERROR(Read(0, text.data(), text.size()));
-    return text;
-  }
-
- private:
-  explicit File(int descriptor) : descriptor_(descriptor) {}
-
-  int descriptor_;
-  uint64_t size_ = 0;
-};
+using internal::ByteSource;
+using internal::SafetensorsHeader;
 
 struct Shard {
   std::string path;
@@ -86,12 +33,12 @@ struct Shard {
 };
 
 absl::StatusOr<SafetensorsHeader> ReadHeader(const std::string& path) {
-  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path));
-  FERRY_ASSIGN_OR_RETURN(std::string start, file.ReadStart(sizeof(uint64_t)));
+  FERRY_ASSIGN_OR_RETURN(const auto file, ByteSource::OpenFile(path));
+  FERRY_ASSIGN_OR_RETURN(std::string start, file->Head(sizeof(uint64_t)));
   FERRY_ASSIGN_OR_RETURN(const size_t size,
-                         SafetensorsHeader::Size(start, file.size()));
-  FERRY_ASSIGN_OR_RETURN(start, file.ReadStart(size));
-  return SafetensorsHeader::Parse(start, file.size());
+                         SafetensorsHeader::Size(start, file->size()));
+  FERRY_ASSIGN_OR_RETURN(start, file->Head(size));
+  return SafetensorsHeader::Parse(start, file->size());
 }
 
 absl::StatusOr<Shard> ReadShard(const std::string& path) {
@@ -102,10 +49,11 @@ absl::StatusOr<Shard> ReadShard(const std::string& path) {
 
 // The shards that an index names, each with the tensors that it gives them.
 absl::StatusOr<std::vector<Shard>> ReadIndex(const std::string& path) {
-  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path));
+  FERRY_ASSIGN_OR_RETURN(const auto file, ByteSource::OpenFile(path));
   FERRY_ASSIGN_OR_RETURN(const std::string text,
-                         file.ReadStart(SafetensorsHeader::kMaxJsonBytes + 1));
-  FERRY_ASSIGN_OR_RETURN(const auto files, ParseSafetensorsIndex(text));
+                         file->Head(SafetensorsHeader::kMaxJsonBytes + 1));
+  FERRY_ASSIGN_OR_RETURN(const auto files,
+                         internal::ParseSafetensorsIndex(text));
   std::map<std::string, std::set<std::string>> tensors_of;
   for (const auto& [tensor, name] : files) tensors_of[name].insert(tensor);
 
@@ -137,8 +85,9 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& path) {
   while (const dirent* entry = readdir(folder)) {
     const std::string name = entry->d_name;
     if (name.front() == '.') continue;
-    if (absl::EndsWith(name, ".safetensors.index.json"))
+    if (absl::EndsWith(name, ".safetensors.index.json")) {
       indices.push_back(name);
+    }
     if (absl::EndsWith(name, ".safetensors")) files.push_back(name);
   }
   closedir(folder);
@@ -151,15 +100,15 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& path) {
 
 // Reads the shard's entries into `tensors`.
 absl::Status ReadData(const Shard& shard, const NamedTensor* tensors) {
-  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(shard.path));
+  FERRY_ASSIGN_OR_RETURN(const auto file, ByteSource::OpenFile(shard.path));
   const std::vector<SafetensorsHeader::Entry>& entries = shard.header.entries;
   std::vector<size_t> sizes;
   sizes.reserve(entries.size());
   for (const auto& entry : entries) sizes.push_back(entry.layout.nbytes());
   return internal::ForEachPiece(
       sizes, [&](size_t i, size_t offset, size_t size) {
-        return file.Read(entries[i].file_offset + offset,
-                         tensors[i].tensor.data() + offset, size);
+        return file->Read(entries[i].file_offset + offset, size,
+                          tensors[i].tensor.data() + offset);
       });
 }
 

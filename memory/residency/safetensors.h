@@ -14,7 +14,9 @@ namespace ferry {
 struct Checkpoint {
   // Each in an aligned pinned storage of its own, in the files' order.
   std::vector<NamedTensor> tensors;
-  // Each tensor's dtype as its file spells it; see SafetensorsHeader::Entry.
+  // Each tensor's dtype as its file spells it: "BF16". F8_E8M0 and the FNUZ
+  // types come as opaque bytes of the same shape, and the packed F4 and F6
+  // types as one row of bytes.
   std::vector<std::string> dtypes;
   std::map<std::string, std::string> metadata;
 };

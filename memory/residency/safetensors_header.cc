@@ -23,7 +23,7 @@
 #include "ferry/memory/tensor.h"
 #include "nlohmann/json.hpp"
 
-namespace ferry {
+namespace ferry::internal {
 namespace {
 
 using Json = nlohmann::json;
@@ -62,9 +62,7 @@ constexpr auto kDTypes = std::to_array<FileDType>({
     {"F6_E3M2", DType::kBytes, 6},
 });
 
-std::string Quoted(absl::string_view text) {
-  return internal::Quote(text, kMaxQuoted);
-}
+std::string Quoted(absl::string_view text) { return Quote(text, kMaxQuoted); }
 
 absl::Status Damaged(absl::string_view problem) {
   return absl::DataLossError(absl::StrCat(
@@ -356,4 +354,4 @@ absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(
   return files;
 }
 
-}  // namespace ferry
+}  // namespace ferry::internal

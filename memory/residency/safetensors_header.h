@@ -11,7 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/memory/tensor.h"
 
-namespace ferry {
+namespace ferry::internal {
 
 // What a safetensors file says about itself. Parsing reads no file.
 struct SafetensorsHeader {
@@ -22,9 +22,7 @@ struct SafetensorsHeader {
     std::string name;
     // As the file spells it: "BF16".
     std::string dtype;
-    // F8_E8M0 and the FNUZ types come as opaque bytes of the same shape, and
-    // the packed F4 and F6 types as one row of bytes.
-    Layout layout;
+    Layout layout;  // As Checkpoint describes it.
     uint64_t file_offset = 0;
   };
 
@@ -45,6 +43,6 @@ struct SafetensorsHeader {
 absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(
     absl::string_view json);
 
-}  // namespace ferry
+}  // namespace ferry::internal
 
 #endif  // FERRY_MEMORY_RESIDENCY_SAFETENSORS_HEADER_H_

@@ -7,12 +7,17 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "ferry/loader/batch_plan.h"
+#include "ferry/loader/plan_checks.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/runtime/cursor.h"
 #include "ferry/tests/fuzz/target.h"
 
 namespace ferry::fuzz {
 namespace {
+
+using internal::CheckBatchPlan;
+using internal::CheckBatchSize;
+using internal::CheckResumable;
 
 LoaderCursor Ordinary() {
   return {.position = {1000, 2, 3, 4096},

@@ -14,6 +14,9 @@
 namespace ferry::fuzz {
 namespace {
 
+using internal::ParseSafetensorsIndex;
+using internal::SafetensorsHeader;
+
 enum Form : char { kIndex, kFile, kJson, kForms };
 
 constexpr uint64_t kDataSize = 32;

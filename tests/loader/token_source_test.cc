@@ -12,9 +12,9 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/match.h"
-#include "ferry/loader/byte_source.h"
 #include "ferry/loader/shard_reader.h"
 #include "ferry/loader/token_header.h"
+#include "ferry/memory/base/byte_source.h"
 #include "ferry/tests/loader/token_files.h"
 #include "ferry/tests/support/status_matchers.h"
 #include "gtest/gtest.h"
@@ -158,7 +158,7 @@ TEST_F(TokenSourceTest, TakesShardsInByteOrderAndReadsAcrossThem) {
 TEST_F(TokenSourceTest, RefusesWhatIsNotAFileOfTokens) {
   ExpectRefusal(Path("none"), Path("none"), "no such file");
   ExpectRefusal(Path("no*"), Path("no*"), "no file matches");
-  ExpectRefusal(Path(""), Path(""), "folder");
+  ExpectRefusal(Path(""), Path(""), "folder; name the files in it");
   ASSERT_EQ(mkfifo(Path("pipe").c_str(), 0600), 0);
   ExpectRefusal(Path("pipe"), Path("pipe"), "pipe");
   ExpectRefusal(Write("tiny.bin", "abcd"), Path("tiny.bin"), "raw16");

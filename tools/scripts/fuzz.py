@@ -34,12 +34,12 @@ TARGETS = {
     "byte_size": ["memory/base/byte_size.cc"],
     "coded_data": ["memory/codec/*"],
     "config": [*_MESSAGES, "loader/batch_schema.cc", "memory/buffers/buffer_registry.cc"],
-    "cursor": ["runtime/cursor.cc", "loader/batch_plan.cc"],
+    "cursor": ["runtime/cursor.cc", "loader/plan_checks.cc"],
     "profile": [*_MESSAGES, *_PLANNING, "runtime/profile.cc"],
     "safetensors": ["memory/residency/*", "memory/tensor.cc"],
     "token_header": [
-        f"loader/{name}.cc"
-        for name in ["byte_source", "content_guess", "*_header", "*_index", "shard_reader"]
+        "memory/base/byte_source.cc",
+        *(f"loader/{name}.cc" for name in ["content_guess", "*_header", "*_index", "shard_reader"]),
     ],
 }
 

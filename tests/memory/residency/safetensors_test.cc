@@ -1,5 +1,7 @@
 #include "ferry/memory/residency/safetensors.h"
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -20,6 +22,8 @@
 
 namespace ferry::testing {
 namespace {
+
+using internal::SafetensorsHeader;
 
 std::string FileOf(const std::string& json, const std::string& data = "") {
   const uint64_t length = json.size();
@@ -170,6 +174,12 @@ TEST_F(SafetensorsTest, ReadsALargeTensorInPieces) {
                                   bytes.size())));
   const Tensor tensor = ValueOrDie(Load(path)).tensors[0].tensor;
   EXPECT_EQ(std::memcmp(tensor.data(), bytes.data(), bytes.size()), 0);
+}
+
+TEST_F(SafetensorsTest, RefusesAPipeWithoutWaitingForAWriter) {
+  const std::string path = folder_ + "/pipe";
+  ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
+  FERRY_EXPECT_ERROR(Load(path), kInvalidArgument, "pipe: it is a pipe");
 }
 
 TEST_F(SafetensorsTest, FollowsAnIndex) {

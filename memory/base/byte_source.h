@@ -1,5 +1,5 @@
-#ifndef FERRY_LOADER_BYTE_SOURCE_H_
-#define FERRY_LOADER_BYTE_SOURCE_H_
+#ifndef FERRY_MEMORY_BASE_BYTE_SOURCE_H_
+#define FERRY_MEMORY_BASE_BYTE_SOURCE_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -13,7 +13,7 @@
 
 namespace ferry::internal {
 
-// Bytes that the token parsers read: a file, or memory. Thread-safe. Errors do
+// Bytes that a parser reads: a file, or memory. Thread-safe. Errors do
 // not name the file.
 class ByteSource {
  public:
@@ -47,4 +47,4 @@ T LoadAt(absl::string_view bytes, size_t offset) {
 
 }  // namespace ferry::internal
 
-#endif  // FERRY_LOADER_BYTE_SOURCE_H_
+#endif  // FERRY_MEMORY_BASE_BYTE_SOURCE_H_

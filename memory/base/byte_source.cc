@@ -1,4 +1,4 @@
-#include "ferry/loader/byte_source.h"
+#include "ferry/memory/base/byte_source.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -94,15 +94,14 @@ absl::StatusOr<std::unique_ptr<ByteSource>> ByteSource::OpenFile(
   if (fstat(descriptor, &info) != 0) {
     status = absl::ErrnoToStatus(errno, "it cannot be examined");
   } else if (S_ISDIR(info.st_mode)) {
-    status = absl::InvalidArgumentError(
-        "it is a folder; name the files in it with a glob, such as "
-        "\"folder/*.bin\"");
+    status = absl::InvalidArgumentError("it is a folder, not a file");
   } else if (!S_ISREG(info.st_mode)) {
     status = absl::InvalidArgumentError(
-        "it is a pipe or a device; save the tokens to a file");
+        "it is a pipe or a device; save its content to a file");
   }
-  if (status.ok())
+  if (status.ok()) {
     return std::make_unique<FileSource>(descriptor, info.st_size);
+  }
   close(descriptor);
   return status;
 }

@@ -1,4 +1,4 @@
-#include "ferry/loader/batch_plan.h"
+#include "ferry/loader/plan_checks.h"
 
 #include <optional>
 #include <string>
@@ -6,11 +6,12 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "ferry/loader/batch_plan.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 
-namespace ferry {
+namespace ferry::internal {
 namespace {
 
 template <typename T>
@@ -37,11 +38,10 @@ absl::Status CheckSame(absl::string_view what, const T& saved,
 }
 
 std::string DescribeData(const LoaderCursor& cursor) {
-  return absl::StrCat(internal::Quote(cursor.data_name, /*longest=*/300), " (",
-                      cursor.data_shards, " shards, ", cursor.data_tokens,
-                      " tokens, fingerprint ",
-                      absl::Hex(cursor.data_fingerprint, absl::kZeroPad16),
-                      ")");
+  return absl::StrCat(
+      Quote(cursor.data_name, /*longest=*/300), " (", cursor.data_shards,
+      " shards, ", cursor.data_tokens, " tokens, fingerprint ",
+      absl::Hex(cursor.data_fingerprint, absl::kZeroPad16), ")");
 }
 
 }  // namespace
@@ -147,4 +147,4 @@ absl::Status CheckResumable(const LoaderCursor& saved,
                   "the cursor is damaged");
 }
 
-}  // namespace ferry
+}  // namespace ferry::internal
