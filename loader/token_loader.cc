@@ -1,5 +1,7 @@
 #include "ferry/loader/token_loader.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
@@ -9,7 +11,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -93,23 +94,26 @@ class TokenLoader::Impl {
   }
 
   ~Impl() {
-    if (!thread_.joinable()) return;
+    if (!thread_) return;
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
     }
     wake_reader_.notify_one();
-    thread_.join();
+    pthread_join(*thread_, nullptr);
   }
 
   // A thread cannot join itself. So if `derive` destroys the loader, the thread
   // takes it over, and frees it once that call has returned.
   static void Destroy(std::unique_ptr<Impl> impl) {
-    if (impl->thread_.get_id() != std::this_thread::get_id()) return;
+    if (!impl->thread_ || !pthread_equal(*impl->thread_, pthread_self())) {
+      return;
+    }
     Impl& self = *impl;
     const std::scoped_lock lock(self.mutex_);
     self.stopping_ = true;
-    self.thread_.detach();
+    pthread_detach(pthread_self());
+    self.thread_.reset();
     self.abandoned_ = std::move(impl);
   }
 
@@ -124,10 +128,17 @@ class TokenLoader::Impl {
                              AllocateLanding(*staging_, *upload_stream_));
       landings_.push_back(std::move(landing));
     }
-    thread_ = std::thread([this] {
-      ReadAhead();
-      const std::unique_ptr<Impl> self = std::move(abandoned_);
-    });
+    // std::thread would throw where the system has no more threads to give.
+    pthread_t thread;
+    if (const int error = pthread_create(&thread, nullptr, Run, this)) {
+      return absl::ResourceExhaustedError(
+          absl::ErrnoToStatus(
+              error,
+              "the loader's thread cannot start; raise the limit on "
+              "processes, or set loader.prefetch to 0")
+              .message());
+    }
+    thread_ = thread;
     return absl::OkStatus();
   }
 
@@ -292,6 +303,13 @@ class TokenLoader::Impl {
     staging_->AddStarvation(ended ? 1 : 0, nanos);
   }
 
+  static void* Run(void* impl) {
+    Impl& self = *static_cast<Impl*>(impl);
+    self.ReadAhead();
+    const std::unique_ptr<Impl> abandoned = std::move(self.abandoned_);
+    return nullptr;
+  }
+
   // The thread. Landings are used in turn, so the next is free whenever fewer
   // batches are ready than there are landings; Submit then orders its upload
   // after the copy that last read it.
@@ -361,7 +379,7 @@ class TokenLoader::Impl {
   Counter starvations_;
   Counter starved_ns_;
   std::unique_ptr<Impl> abandoned_;  // The thread's; see Destroy.
-  std::thread thread_;
+  std::optional<pthread_t> thread_;
 };
 
 TokenLoader::TokenLoader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -1,5 +1,6 @@
 #include "ferry/loader/token_loader.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -255,6 +256,23 @@ TEST_P(TokenLoaderTest, CountsTheTimeThatASlowReaderCosts) {
   const int64_t before = loader->stats().starved_ns;
   FERRY_ASSERT_OK(loader->Next(stream()));
   EXPECT_EQ(loader->stats().starved_ns, before);
+}
+
+TEST_P(TokenLoaderTest, ReportsThatItsThreadCannotStart) {
+  // No system has room for a stack of this size.
+  pthread_attr_t usual;
+  pthread_attr_t huge;
+  ASSERT_EQ(pthread_getattr_default_np(&usual), 0);
+  ASSERT_EQ(pthread_attr_init(&huge), 0);
+  ASSERT_EQ(pthread_attr_setstacksize(&huge, size_t{1} << 60), 0);
+  Make({.batch_size = {10}});  // A driver starts its own threads now.
+  ASSERT_EQ(pthread_setattr_default_np(&huge), 0);
+  const auto loader =
+      TokenLoader::Create(*staging_, source_, {.batch_size = {10}});
+  ASSERT_EQ(pthread_setattr_default_np(&usual), 0);
+  pthread_attr_destroy(&huge);
+  pthread_attr_destroy(&usual);
+  FERRY_EXPECT_ERROR(loader.status(), kResourceExhausted, "loader.prefetch");
 }
 
 TEST_P(TokenLoaderTest, RefusesBadOptions) {
