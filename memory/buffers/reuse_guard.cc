@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/storage.h"
@@ -30,6 +31,11 @@ absl::Status ReuseGuard::Join(Stream& stream) {
   }
   FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
   if (capturing) return absl::OkStatus();
+  if (recorded_uses_are_due_) {
+    FERRY_ASSIGN_OR_RETURN(const FenceSet uses, storage_.RecordedUses());
+    earlier_.Merge(uses);
+    recorded_uses_are_due_ = false;
+  }
   FERRY_RETURN_IF_ERROR(stream.WaitFor(earlier_));
   for (const auto& earlier : earlier_streams_) {
     FERRY_RETURN_IF_ERROR(stream.WaitFor(*earlier));
@@ -38,8 +44,20 @@ absl::Status ReuseGuard::Join(Stream& stream) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<FenceSet> ReuseGuard::RecordedUsesUnlessCaptured() {
+  absl::StatusOr<FenceSet> uses = storage_.RecordedUses();
+  // The host, which may write pinned memory at once, cannot wait later.
+  if (!absl::IsFailedPrecondition(uses.status()) ||
+      storage_.space() != MemorySpace::kDevice) {
+    return uses;
+  }
+  FERRY_RETURN_IF_ERROR(storage_.device()->health());
+  recorded_uses_are_due_ = true;
+  return FenceSet();
+}
+
 absl::Status ReuseGuard::NextRound() {
-  FERRY_ASSIGN_OR_RETURN(FenceSet fences, storage_.RecordedUses());
+  FERRY_ASSIGN_OR_RETURN(FenceSet fences, RecordedUsesUnlessCaptured());
   if (users_.empty()) {
     earlier_.Merge(fences);
     return absl::OkStatus();

@@ -121,6 +121,29 @@ TEST_F(BufferOrderingTest, AStepWithABufferCanBeCaptured) {
             values);
 }
 
+// A loader's fixed address is one way for a stream to be recorded there.
+TEST_F(BufferOrderingTest, AStreamRecordedOnTheStorageMayCapture) {
+  const auto buffer = NewBuffer();
+  const auto workspaces = ValueOrDie(GlobalMemoryBuffer::Create(*engine_));
+  const auto workspace = [&](Stream& on) {
+    return workspaces->GetTensor({8}, DType::kFloat32, "w", on);
+  };
+  for (const Tensor& used : {buffer->data(), ValueOrDie(workspace(stream()))}) {
+    FERRY_ASSERT_OK(second_->WaitFor(stream()));
+    used.storage().RecordStream(*second_);
+    WriteSlowly(used, *second_);
+  }
+  FERRY_ASSERT_OK(sim()->BeginCapture(*second_));
+  FERRY_EXPECT_OK(buffer->Reset());
+  FERRY_EXPECT_OK(buffer->Allocate({8}, *second_));
+  FERRY_EXPECT_OK(workspace(*second_));
+  FERRY_ASSERT_OK(sim()->EndCapture(*second_));
+
+  // What was queued before the capture is still waited for.
+  Use(*buffer, *third_);
+  WriteSlowly(ValueOrDie(workspace(stream())), stream());
+}
+
 TEST_F(BufferOrderingTest, ACapturedWorkspaceRefusesToGrow) {
   const auto workspaces = ValueOrDie(GlobalMemoryBuffer::Create(*engine_));
   const auto get = [&](int64_t numel) {
