@@ -6,12 +6,16 @@
 namespace ferry::internal {
 
 void StreamingSchedule::Observe(size_t group, Pass pass) {
-  if (pass == Pass::kBackward) {
-    backward_follows_ = true;
-  } else if (started_ && pass_ == Pass::kBackward) {
+  if (started_ && pass_ == Pass::kForward) {
+    if (pass == Pass::kBackward) {
+      backward_follows_[after_backward_] = true;
+    } else if (group < group_) {
+      backward_follows_[after_backward_] = false;
+      after_backward_ = false;
+    }
+  } else if (started_ && pass == Pass::kForward) {
     backward_end_ = group_;
-  } else if (started_ && group < group_) {
-    backward_follows_ = false;
+    after_backward_ = true;
   }
   started_ = true;
   group_ = group;
@@ -39,7 +43,7 @@ std::vector<size_t> StreamingSchedule::Upcoming() const {
   };
   if (started_ && pass_ == Pass::kForward) {
     forward_from(group_ + 1);
-    if (backward_follows_) backward_below(groups_);
+    if (backward_follows_[after_backward_]) backward_below(groups_);
   } else if (started_) {
     backward_below(group_);
   }

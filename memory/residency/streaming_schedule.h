@@ -1,6 +1,7 @@
 #ifndef FERRY_MEMORY_RESIDENCY_STREAMING_SCHEDULE_H_
 #define FERRY_MEMORY_RESIDENCY_STREAMING_SCHEDULE_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -36,7 +37,11 @@ class StreamingSchedule {
   size_t groups_;
   size_t slots_;
   bool started_ = false;
-  bool backward_follows_ = true;
+  // Whether the latest forward pass came after a backward pass, and for either
+  // case what followed the last time. An optimizer's pass over the groups is a
+  // forward pass too, so a step may have one of each.
+  bool after_backward_ = false;
+  std::array<bool, 2> backward_follows_ = {true, true};
   size_t group_ = 0;
   Pass pass_ = Pass::kForward;
   // Where the last backward pass ended: it need not reach frozen first groups.

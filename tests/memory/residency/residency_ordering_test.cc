@@ -69,6 +69,25 @@ class ResidencyOrderingTest : public SimTest {
               Bytes(tensor.nbytes(), value));
   }
 
+  // The virtual time of a forward and a backward pass.
+  double TimeStep(WeightStreamer& streamer, int64_t compute_nanos) {
+    const size_t groups = streamer.num_groups();
+    const int64_t start = sim()->StreamTime(stream());
+    for (size_t i = 0; i < 2 * groups; ++i) {
+      const size_t group = i < groups ? i : 2 * groups - 1 - i;
+      FERRY_EXPECT_OK(streamer.Acquire(
+          group, i < groups ? Pass::kForward : Pass::kBackward, stream()));
+      sim()->SpendStreamTime(stream(), compute_nanos);
+      FERRY_EXPECT_OK(streamer.Release(group, stream()));
+    }
+    return static_cast<double>(sim()->StreamTime(stream()) - start);
+  }
+  static double FetchNanos(double bytes) {
+    const SimOptions link;
+    return 1e9 * bytes / link.link_bytes_per_second +
+           static_cast<double>(link.launch_ns);
+  }
+
   void TearDown() override { FERRY_EXPECT_OK(device().SynchronizeAll()); }
 
   std::shared_ptr<TransferEngine> engine_ = MakeEngine(device());
@@ -197,24 +216,29 @@ TEST_F(ResidencyOrderingTest, FetchingHidesBehindComputeOrFillsTheLink) {
   Build(kGroups, kPinned, kMiB);
   const auto streamer = Open(kSlots * kMiB);
   const auto step = [&](int64_t compute_nanos) {
-    const int64_t start = sim()->StreamTime(stream());
-    for (size_t i = 0; i < 2 * kGroups; ++i) {
-      const size_t group = i < kGroups ? i : 2 * kGroups - 1 - i;
-      FERRY_EXPECT_OK(streamer->Acquire(
-          group, i < kGroups ? Pass::kForward : Pass::kBackward, stream()));
-      sim()->SpendStreamTime(stream(), compute_nanos);
-      FERRY_EXPECT_OK(streamer->Release(group, stream()));
-    }
-    return static_cast<double>(sim()->StreamTime(stream()) - start);
+    return TimeStep(*streamer, compute_nanos);
   };
   step(1000);
-  const SimOptions link;
-  const double fetch_nanos = 1e9 * kMiB / link.link_bytes_per_second +
-                             static_cast<double>(link.launch_ns);
   const uint64_t allocations = device().stats().driver_allocations;
   EXPECT_LE(step(100'000), 1.03 * 2 * kGroups * 100'000);
-  EXPECT_LE(step(1000), 1.05 * 2 * (kGroups - kSlots) * fetch_nanos);
+  EXPECT_LE(step(1000), 1.05 * 2 * (kGroups - kSlots) * FetchNanos(kMiB));
   EXPECT_EQ(device().stats().driver_allocations, allocations);
+}
+
+// While the group at either end runs its two passes, every slot holds a group
+// that is needed before any other, so there is nothing to fetch.
+TEST_F(ResidencyOrderingTest, TheLinkRestsOnlyWhileAnEndGroupRuns) {
+  constexpr size_t kGroups = 8;
+  constexpr int64_t kComputeNanos = 5000;
+  for (const size_t slots : {2, 3, 4}) {
+    Build(kGroups, kPinned, kMiB);
+    const auto streamer = Open(slots * kMiB);
+    TimeStep(*streamer, kComputeNanos);
+    EXPECT_NEAR(TimeStep(*streamer, kComputeNanos),
+                2.0 * (kGroups - slots) * FetchNanos(kMiB) + 4 * kComputeNanos,
+                100)
+        << slots;
+  }
 }
 
 TEST_F(ResidencyOrderingTest, RandomUseWithFaultsMatchesAPlainModel) {

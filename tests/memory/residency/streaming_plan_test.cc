@@ -39,6 +39,24 @@ TEST(StreamingScheduleTest, LearnsWhetherBackwardFollows) {
   EXPECT_EQ(schedule.Upcoming()[0], 3);
 }
 
+TEST(StreamingScheduleTest, LearnsAStepWithTwoForwardPasses) {
+  StreamingSchedule schedule(4, 2);
+  const auto run = [&](Pass pass) {
+    for (size_t i = 0; i < 4; ++i) {
+      schedule.Observe(pass == Pass::kForward ? i : 3 - i, pass);
+    }
+    return schedule.Upcoming();
+  };
+  for (int step = 0; step < 2; ++step) {
+    for (const Pass pass : {Pass::kForward, Pass::kBackward, Pass::kForward}) {
+      run(pass);
+    }
+  }
+  EXPECT_EQ(run(Pass::kForward), (Groups{3, 2}));
+  EXPECT_EQ(run(Pass::kBackward), (Groups{0, 1}));
+  EXPECT_EQ(run(Pass::kForward), (Groups{0, 1}));
+}
+
 TEST(StreamingScheduleTest, LearnsWhereBackwardEnds) {
   StreamingSchedule schedule(8, 2);
   schedule.Observe(5, Pass::kBackward);

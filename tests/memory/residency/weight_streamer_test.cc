@@ -108,6 +108,25 @@ TEST_P(WeightStreamerTest, EveryBudgetGivesTheRightBytesInBothPasses) {
   EXPECT_EQ(residency_->stats().peak_device_bytes, kLayers * kLayerSize);
 }
 
+TEST_P(WeightStreamerTest, AnOptimizersPassWastesNoFetch) {
+  const auto streamer = Open(2 * kLayerSize);
+  const auto step = [&] {
+    for (const Pass pass : {Pass::kForward, Pass::kBackward, Pass::kForward}) {
+      for (size_t i = 0; i < kLayers; ++i) {
+        const size_t layer = pass == Pass::kForward ? i : kLayers - 1 - i;
+        Visit(*streamer, layer, pass, Name(layer));
+      }
+    }
+    return residency_->stats();
+  };
+  step();
+  const ResidencyStats before = step();
+  const ResidencyStats after = step();
+  EXPECT_EQ(after.demand_fetches, before.demand_fetches);
+  EXPECT_EQ(after.fetched_bytes - before.fetched_bytes,
+            (3 * kLayers - 2 * streamer->num_slots()) * kLayerSize);
+}
+
 TEST_P(WeightStreamerTest, OnlyChangedWeightsAreWrittenBack) {
   const auto streamer =
       ValueOrDie(residency_->NewStreamer(*tree_, groups_, stream()));

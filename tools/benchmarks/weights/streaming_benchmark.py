@@ -107,6 +107,8 @@ class Variants:
             "residency": {"device_budget": str(self.budget)},
             "saved_tensors": {"device_budget": args.saved_budget},
         }
+        if args.piece_size:
+            config["transfer"] = {"piece_size": args.piece_size}
         self.runtime = ferry.Runtime(config, device)
         streamed = copy.deepcopy(model)
         self.slots = self.runtime.stream_weights(streamed.layers).num_slots
@@ -180,6 +182,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--batches", nargs="+", default=["2x8192", "1x256"])
     parser.add_argument("--saved-budget", default="8GiB", help="for the variant with both")
+    parser.add_argument("--piece-size", help="for transfer.piece_size")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="run in a row for each timing")
     parser.add_argument("--no-accelerate", action="store_true")
