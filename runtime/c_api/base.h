@@ -7,6 +7,8 @@
 //   to its Destroy function. Those accept null, in any order, on any thread.
 // - Pointers are not null unless a comment allows it, and are not kept after
 //   the call unless a comment says so.
+// - A struct that is defined here never gains a field. A later option comes
+//   with a new function.
 // - Blocking, ordering, thread safety and graph capture are as for the C++
 //   class that a header names.
 
@@ -27,6 +29,10 @@ extern "C" {
 // declarations are added.
 #define FERRY_ABI_MAJOR 1
 #define FERRY_ABI_MINOR 0
+
+// Timeouts are in nanoseconds. This one, like any negative one, sets no limit
+// of the call's own.
+#define FERRY_NO_TIMEOUT (-1)
 
 // The numbers are those of absl::StatusCode.
 typedef enum FerryCode {

@@ -65,7 +65,10 @@ FerryError* FerryBufferAllocate(FerryBuffer* buffer, const int64_t* shape,
                                 FerryBufferView** out);
 FerryError* FerryBufferAdd(FerryBuffer* buffer, const FerryTensor* source,
                            FerryStream* stream, FerryBufferView** out);
+
+// The part in use. With `track_usage` it takes a sample.
 FerryError* FerryBufferGetData(FerryBuffer* buffer, FerryBufferView** out);
+
 FerryError* FerryBufferRecordStream(FerryBuffer* buffer, FerryStream* reader);
 FerryError* FerryBufferReset(FerryBuffer* buffer);
 

@@ -14,7 +14,6 @@
 #include "ferry/loader/token_loader.h"
 #include "ferry/loader/token_source.h"
 #include "ferry/runtime/c_api/handles.h"
-#include "ferry/runtime/c_api/slot_handles.h"
 #include "ferry/runtime/c_api/staging_handles.h"
 #include "ferry/runtime/cursor.h"
 #include "ferry/runtime/runtime.h"
@@ -30,8 +29,8 @@ struct FerryLoader {
 namespace ferry::c_api {
 namespace {
 
-BatchSize ToBatchSize(const FerryBatchShape& shape) {
-  return {shape.tokens, shape.sequence_length, shape.cum_seqlens_rows};
+BatchSize ToBatchSize(const FerryBatchSize& size) {
+  return {size.tokens, size.sequence_length, size.cum_seqlens_rows};
 }
 
 absl::StatusOr<BatchPlan> ToPlan(const FerryLoaderOptions& options) {
@@ -115,7 +114,7 @@ FerryError* FerryLoaderCreate(FerryStaging* staging,
                               const FerryLoaderOptions* options,
                               FerryLoader** out) {
   ferry::TokenLoader::Options converted = {
-      .batch_size = ToBatchSize(options->shape),
+      .batch_size = ToBatchSize(options->batch_size),
       .epochs = options->epochs,
       .prefetch = options->prefetch,
       .derive = ferry::c_api::ToDerive(*options)};
@@ -148,17 +147,19 @@ FerryError* FerryLoaderNext(FerryLoader* loader, FerryStream* consumer,
 }
 
 bool FerryLoaderWaitReady(FerryLoader* loader, int64_t timeout) {
-  return loader->loader->WaitReady(std::chrono::nanoseconds(timeout));
+  using std::chrono::nanoseconds;
+  return loader->loader->WaitReady(timeout < 0 ? nanoseconds::max()
+                                               : nanoseconds(timeout));
 }
 
-FerryBatchShape FerryLoaderShape(const FerryLoader* loader) {
+FerryBatchSize FerryLoaderBatchSize(const FerryLoader* loader) {
   const ferry::BatchSize size = loader->loader->cursor().batch_size;
   return {size.tokens, size.sequence_length, size.cum_seqlens_rows};
 }
 
-FerryError* FerryLoaderSetShape(FerryLoader* loader,
-                                const FerryBatchShape* shape) {
-  return ToError(loader->loader->SetBatchSize(ToBatchSize(*shape)));
+FerryError* FerryLoaderSetBatchSize(FerryLoader* loader,
+                                    const FerryBatchSize* size) {
+  return ToError(loader->loader->SetBatchSize(ToBatchSize(*size)));
 }
 
 FerryString* FerryLoaderCursor(const FerryLoader* loader) {

@@ -48,11 +48,11 @@ typedef enum FerryBatchRule {
 } FerryBatchRule;
 
 // See ferry::BatchSize.
-typedef struct FerryBatchShape {
+typedef struct FerryBatchSize {
   size_t tokens;
   size_t sequence_length;
   size_t cum_seqlens_rows;
-} FerryBatchShape;
+} FerryBatchSize;
 
 // Fills further fields of a slot, with FerrySlotHost and FerrySlotResize, for
 // the batch with this index. It runs on the loader's thread, and neither keeps,
@@ -62,7 +62,7 @@ typedef FerryError* (*FerryDeriveFields)(void* context, FerrySlot* slot,
 
 // See ferry::BatchPlan and ferry::TokenLoader::Options.
 typedef struct FerryLoaderOptions {
-  FerryBatchShape shape;
+  FerryBatchSize batch_size;
   FerryBatchRule rule;
   bool has_bos_token;
   int32_t bos_token;
@@ -84,7 +84,7 @@ typedef struct FerryLoaderOptions {
 } FerryLoaderOptions;
 
 // One rank, contiguous, in order and without end, with the config's
-// loader.prefetch. The shape is left to the caller.
+// loader.prefetch. The batch size is left to the caller.
 FerryLoaderOptions FerryLoaderDefaults(const FerryRuntime* runtime);
 
 typedef struct FerryLoader FerryLoader;
@@ -114,13 +114,13 @@ FerryError* FerryLoaderNext(FerryLoader* loader, FerryStream* consumer,
                             FerryTokenBatch* out);
 
 // Whether FerryLoaderNext can return without waiting for the loader's thread,
-// after waiting up to `timeout` nanoseconds for that.
+// after waiting up to `timeout` for that.
 bool FerryLoaderWaitReady(FerryLoader* loader, int64_t timeout);
 
-// A new shape applies from the very next batch.
-FerryBatchShape FerryLoaderShape(const FerryLoader* loader);
-FerryError* FerryLoaderSetShape(FerryLoader* loader,
-                                const FerryBatchShape* shape);
+// A new size applies from the very next batch.
+FerryBatchSize FerryLoaderBatchSize(const FerryLoader* loader);
+FerryError* FerryLoaderSetBatchSize(FerryLoader* loader,
+                                    const FerryBatchSize* size);
 
 // The place after the last batch handed out, as a binary ferry.StoredCursor.
 FerryString* FerryLoaderCursor(const FerryLoader* loader);

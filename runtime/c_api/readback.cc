@@ -88,7 +88,7 @@ using ferry::c_api::ToResult;
 using ferry::c_api::ToTimeout;
 using ferry::c_api::ToValues;
 
-size_t FerryResultSize(const FerryResult* result) {
+size_t FerryResultTensorCount(const FerryResult* result) {
   return result->tensors.size();
 }
 

@@ -12,9 +12,6 @@
 extern "C" {
 #endif
 
-// Timeouts are in nanoseconds. This one sets no limit of the call's own.
-#define FERRY_NO_TIMEOUT (-1)
-
 // What is read back together.
 typedef struct FerryValues {
   const FerryTensor* const* tensors;
@@ -28,8 +25,8 @@ typedef struct FerryValues {
 typedef struct FerryResult FerryResult;
 
 // The tensor lives as long as the result; FerryTensorShare keeps it for longer.
-// Null if `index` is not below the size.
-size_t FerryResultSize(const FerryResult* result);
+// Null if `index` is not below the count.
+size_t FerryResultTensorCount(const FerryResult* result);
 const FerryTensor* FerryResultTensor(const FerryResult* result, size_t index);
 
 // The payload's context, or null.

@@ -88,7 +88,7 @@ FerryString* FerryRuntimeDeviceName(const FerryRuntime* runtime) {
   return new FerryString{runtime->runtime->device().name()};
 }
 
-FerryString* FerryRuntimeStats(const FerryRuntime* runtime) {
+FerryString* FerryRuntimeStatsJson(const FerryRuntime* runtime) {
   return new FerryString{runtime->runtime->StatsJson()};
 }
 

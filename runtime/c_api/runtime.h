@@ -53,7 +53,7 @@ void FerryRuntimeDestroy(FerryRuntime* runtime);
 FerryString* FerryRuntimeDeviceName(const FerryRuntime* runtime);
 
 // A ferry.RuntimeStats as JSON.
-FerryString* FerryRuntimeStats(const FerryRuntime* runtime);
+FerryString* FerryRuntimeStatsJson(const FerryRuntime* runtime);
 
 // One line for a training log.
 FerryString* FerryRuntimeSummary(const FerryRuntime* runtime);

@@ -51,7 +51,7 @@ void FerrySavedTensorsSetResident(FerrySavedTensors* policy,
 void FerrySavedTensorsCountResidentHit(FerrySavedTensors* policy);
 void FerrySavedTensorsCountPassedThrough(FerrySavedTensors* policy);
 
-// One policy's share of the fields of these names in FerryRuntimeStats.
+// One policy's share of the fields of these names in a ferry.RuntimeStats.
 typedef struct FerrySavedCounts {
   uint64_t resident_hits;
   uint64_t cpu_copies;

@@ -8,7 +8,6 @@
 #include "absl/types/span.h"
 #include "ferry/loader/pinned_staging.h"
 #include "ferry/runtime/c_api/handles.h"
-#include "ferry/runtime/c_api/slot_handles.h"
 #include "ferry/runtime/c_api/staging_handles.h"
 
 FerryError* FerryStagingAcquire(FerryStaging* staging, int64_t timeout,
@@ -23,7 +22,7 @@ FerryError* FerryStagingAcquire(FerryStaging* staging, int64_t timeout,
 void FerrySlotDestroy(FerrySlot* slot) { delete slot; }
 
 FerryError* FerrySlotResize(FerrySlot* slot, const char* field,
-                            FerryDType dtype, size_t rank, const int64_t* shape,
+                            FerryDType dtype, const int64_t* shape, size_t rank,
                             void** out) {
   FERRY_C_ASSIGN_OR_RETURN(const ferry::DType type,
                            ferry::c_api::ToDType(dtype));

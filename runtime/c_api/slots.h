@@ -15,8 +15,7 @@ extern "C" {
 // A pinned slot on loan. Destroying it unsubmitted gives it back.
 typedef struct FerrySlot FerrySlot;
 
-// Blocks while the next slot's last upload is in flight, for at most `timeout`
-// nanoseconds unless that is negative.
+// Blocks while the next slot's last upload is in flight, for at most `timeout`.
 FerryError* FerryStagingAcquire(FerryStaging* staging, int64_t timeout,
                                 FerrySlot** out);
 void FerrySlotDestroy(FerrySlot* slot);
@@ -24,7 +23,7 @@ void FerrySlotDestroy(FerrySlot* slot);
 // Gives a field its shape for this batch, and the memory to write it to before
 // the slot is submitted.
 FerryError* FerrySlotResize(FerrySlot* slot, const char* field,
-                            FerryDType dtype, size_t rank, const int64_t* shape,
+                            FerryDType dtype, const int64_t* shape, size_t rank,
                             void** out);
 
 // The host copy, as the fields are shaped now. It stays readable for as long as

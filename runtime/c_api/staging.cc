@@ -97,7 +97,9 @@ FerryError* FerryStagingUpload(FerryStaging* staging,
       out);
 }
 
-size_t FerryBatchSize(const FerryBatch* batch) { return batch->tensors.size(); }
+size_t FerryBatchFieldCount(const FerryBatch* batch) {
+  return batch->tensors.size();
+}
 
 const FerryTensor* FerryBatchTensor(const FerryBatch* batch, size_t index) {
   return index < batch->tensors.size() ? &batch->tensors[index] : nullptr;

@@ -58,8 +58,8 @@ FerryError* FerryStagingUpload(FerryStaging* staging,
                                FerryBatch** out);
 
 // The tensor lives as long as the batch; FerryTensorShare keeps it for longer.
-// Null if `index` is not below the size.
-size_t FerryBatchSize(const FerryBatch* batch);
+// Null if `index` is not below the count.
+size_t FerryBatchFieldCount(const FerryBatch* batch);
 const FerryTensor* FerryBatchTensor(const FerryBatch* batch, size_t index);
 
 // Lets a further stream read the batch.

@@ -1,4 +1,4 @@
-// What the handles of staging.h are. Private.
+// What the handles of staging.h and slots.h are. Private.
 
 #ifndef FERRY_RUNTIME_C_API_STAGING_HANDLES_H_
 #define FERRY_RUNTIME_C_API_STAGING_HANDLES_H_
@@ -12,10 +12,15 @@
 #include "ferry/loader/batch.h"
 #include "ferry/loader/pinned_staging.h"
 #include "ferry/runtime/c_api/handles.h"
+#include "ferry/runtime/c_api/slots.h"
 #include "ferry/runtime/c_api/staging.h"
 
 struct FerryStaging {
   std::shared_ptr<ferry::PinnedStaging> staging;
+};
+
+struct FerrySlot {
+  ferry::PinnedStaging::Slot slot;
 };
 
 struct FerryBatch {

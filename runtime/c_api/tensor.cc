@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
 #include "ferry/memory/transfer_engine.h"
 #include "ferry/runtime/c_api/handles.h"
@@ -15,9 +16,7 @@ namespace ferry::c_api {
 namespace {
 
 absl::Status CheckSpace(FerrySpace space, const FerryStream* stream) {
-  if (static_cast<unsigned>(space) > FERRY_PAGEABLE) {
-    return absl::InvalidArgumentError("the space is not a FerrySpace");
-  }
+  FERRY_RETURN_IF_ERROR(ToMemorySpace(space).status());
   if (space == FERRY_DEVICE && stream == nullptr) {
     return absl::InvalidArgumentError(
         "device memory belongs to a stream, but none was given");
@@ -28,7 +27,7 @@ absl::Status CheckSpace(FerrySpace space, const FerryStream* stream) {
 absl::StatusOr<Storage> Wrap(Runtime& runtime, const FerryTensorInfo& info,
                              FerryStream* stream,
                              std::unique_ptr<StorageOwner> owner) {
-  if (auto status = CheckSpace(info.space, stream); !status.ok()) return status;
+  FERRY_RETURN_IF_ERROR(CheckSpace(info.space, stream));
   if (info.base == nullptr && info.size > 0) {
     return absl::InvalidArgumentError("the storage has a size but no address");
   }
@@ -45,17 +44,12 @@ absl::StatusOr<Storage> Wrap(Runtime& runtime, const FerryTensorInfo& info,
 
 absl::StatusOr<Storage> Allocate(TransferEngine& engine, FerrySpace space,
                                  size_t size, FerryStream* stream) {
-  if (auto status = CheckSpace(space, stream); !status.ok()) return status;
+  FERRY_RETURN_IF_ERROR(CheckSpace(space, stream));
   if (space == FERRY_DEVICE) {
     return engine.allocator().Allocate(size, *stream->stream);
   }
   if (space == FERRY_PINNED) return engine.pinned_pool().Allocate(size);
   return Storage::AllocatePageable(size);
-}
-
-FerrySpace ToSpace(MemorySpace space) {
-  if (space == MemorySpace::kDevice) return FERRY_DEVICE;
-  return space == MemorySpace::kPinned ? FERRY_PINNED : FERRY_PAGEABLE;
 }
 
 }  // namespace
@@ -111,7 +105,7 @@ void FerryTensorDescribe(const FerryTensor* tensor, FerryTensorInfo* out) {
   *out = {
       .base = view.storage().data(),
       .size = view.storage().size(),
-      .space = ferry::c_api::ToSpace(view.space()),
+      .space = static_cast<FerrySpace>(view.space()),
       .offset = view.offset(),
       .layout = {static_cast<FerryDType>(view.dtype()), view.shape().size(),
                  view.shape().data(), view.strides().data()},

@@ -44,8 +44,8 @@ class Slot {
     }
     void* data = nullptr;
     Check(FerrySlotResize(Get(), field.c_str(),
-                          ToFerryDType(UnpackDType(dtype)), extents.size(),
-                          extents.data(), &data));
+                          ToFerryDType(UnpackDType(dtype)), extents.data(),
+                          extents.size(), &data));
   }
 
   // This and Submit give a tensor for every field.
@@ -158,7 +158,7 @@ FerryError* Derive(void* context, FerrySlot* lent, uint64_t index) {
   return error;
 }
 
-FerryBatchShape ToShape(const py::tuple& shape) {
+FerryBatchSize ToShape(const py::tuple& shape) {
   return {shape[0].cast<size_t>(), shape[1].cast<size_t>(),
           shape[2].cast<size_t>()};
 }
@@ -185,7 +185,7 @@ class Loader {
       : staging_(std::move(staging)) {
     auto& ring = staging_.cast<Staging&>();
     FerryLoaderOptions options = FerryLoaderDefaults(ring.runtime().get());
-    options.shape = ToShape(shape);
+    options.batch_size = ToShape(shape);
     if (given["document_aligned"].cast<bool>()) {
       options.rule = FERRY_DOCUMENT_ALIGNED;
     }
@@ -240,14 +240,14 @@ class Loader {
   }
 
   py::tuple shape() const {
-    const FerryBatchShape shape = FerryLoaderShape(Get().get());
+    const FerryBatchSize shape = FerryLoaderBatchSize(Get().get());
     return py::make_tuple(shape.tokens, shape.sequence_length,
                           shape.cum_seqlens_rows);
   }
 
   void SetShape(const py::tuple& given) {
-    const FerryBatchShape shape = ToShape(given);
-    Call([&](FerryLoader* l) { return FerryLoaderSetShape(l, &shape); });
+    const FerryBatchSize shape = ToShape(given);
+    Call([&](FerryLoader* l) { return FerryLoaderSetBatchSize(l, &shape); });
   }
 
   py::bytes cursor() const { return {Take(FerryLoaderCursor(Get().get()))}; }

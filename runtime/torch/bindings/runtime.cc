@@ -39,7 +39,7 @@ void BindRuntime(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<TorchRuntime, std::shared_ptr<TorchRuntime>>(module, "Runtime")
       .def(py::init(&Create))
-      .def("stats", Text<FerryRuntimeStats>, without_gil)
+      .def("stats", Text<FerryRuntimeStatsJson>, without_gil)
       .def("summary", Text<FerryRuntimeSummary>, without_gil)
       .def("advice", Text<FerryRuntimeAdvice>, without_gil)
       .def("write_trace", Write<FerryRuntimeWriteTrace>, without_gil)

@@ -220,7 +220,7 @@ TEST_F(CApiTest, ABatchReachesAFixedAddressAndAnotherStream) {
   EXPECT_DONE(FerryStagingUpload(staging, &field, 1, &main_, &into, 1, &batch));
   FerryStagingDestroy(staging);
   EXPECT_DONE(FerryBatchUseOn(batch, &other_));
-  EXPECT_EQ(FerryBatchTensor(batch, FerryBatchSize(batch)), nullptr);
+  EXPECT_EQ(FerryBatchTensor(batch, FerryBatchFieldCount(batch)), nullptr);
   EXPECT_EQ(Download(fixed.get(), other_), values);
   FerryBatchDestroy(batch);
 }
@@ -242,7 +242,7 @@ TEST_F(CApiTest, APayloadComesWithItsResultOrIsDroppedWithTheHandler) {
   FerryReadbackDestroy(readback);
   EXPECT_EQ(releases, 1);
   EXPECT_EQ(FerryResultTag(result), 10);
-  EXPECT_EQ(FerryResultSize(result), 1);
+  EXPECT_EQ(FerryResultTensorCount(result), 1);
   EXPECT_EQ(FerryResultPayload(result), &releases);
   EXPECT_EQ(FerryResultTensor(result, 0)->tensor.data<int32_t>()[3], 4);
   FerryResultDestroy(result);

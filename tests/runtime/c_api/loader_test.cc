@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -27,7 +28,7 @@ int32_t First(const FerryBatch* batch, size_t field) {
 FerryError* WriteExtra(FerrySlot* slot, int32_t value) {
   void* data = nullptr;
   FerryError* error =
-      FerrySlotResize(slot, "extra", FERRY_INT32, 1, &kOne, &data);
+      FerrySlotResize(slot, "extra", FERRY_INT32, &kOne, 1, &data);
   if (error == nullptr) *static_cast<int32_t*>(data) = value;
   return error;
 }
@@ -86,7 +87,8 @@ TEST_F(CApiLoaderTest, DescribesAndReadsASource) {
 TEST_F(CApiLoaderTest, ASlotIsFilledInPlaceAndSubmittedOnce) {
   FerrySlot* slot = nullptr;
   FerryBatch* batch = nullptr;
-  FERRY_ASSERT_OK(ToStatus(FerryStagingAcquire(staging_, -1, &slot)));
+  FERRY_ASSERT_OK(
+      ToStatus(FerryStagingAcquire(staging_, FERRY_NO_TIMEOUT, &slot)));
   FERRY_EXPECT_ERROR(ToStatus(FerryStagingAcquire(staging_, 0, &slot)),
                      kDeadlineExceeded, "lent");
   FERRY_EXPECT_OK(ToStatus(WriteExtra(slot, 7)));
@@ -103,17 +105,33 @@ TEST_F(CApiLoaderTest, ASlotIsFilledInPlaceAndSubmittedOnce) {
 
 TEST_F(CApiLoaderTest, TheRuntimeCountsALoaderWhoseStagingWasDropped) {
   FerryLoaderOptions options = FerryLoaderDefaults(runtime_);
-  options.shape.tokens = 4;
+  options.batch_size.tokens = 4;
   options.prefetch = 0;
   FerryLoader* loader = nullptr;
   FERRY_ASSERT_OK(
       ToStatus(FerryLoaderCreate(staging_, source_, &options, &loader)));
   FerryStagingDestroy(std::exchange(staging_, nullptr));
   for (int i = 0; i < 7; ++i) FERRY_EXPECT_OK(Next(loader, 0));
-  FerryString* stats = FerryRuntimeStats(runtime_);
+  FerryString* stats = FerryRuntimeStatsJson(runtime_);
   EXPECT_NE(stats->text.find("\"batches\": 7"), std::string::npos)
       << stats->text;
   FerryStringDestroy(stats);
+  FerryLoaderDestroy(loader);
+}
+
+TEST_F(CApiLoaderTest, WithNoTimeoutItWaitsForTheBatch) {
+  FerrySlot* only_slot = nullptr;
+  FERRY_ASSERT_OK(
+      ToStatus(FerryStagingAcquire(staging_, FERRY_NO_TIMEOUT, &only_slot)));
+  FerryLoaderOptions options = FerryLoaderDefaults(runtime_);
+  options.batch_size.tokens = 4;
+  FerryLoader* loader = nullptr;
+  FERRY_ASSERT_OK(
+      ToStatus(FerryLoaderCreate(staging_, source_, &options, &loader)));
+  EXPECT_FALSE(FerryLoaderWaitReady(loader, 0));
+  std::thread lender(FerrySlotDestroy, only_slot);
+  EXPECT_TRUE(FerryLoaderWaitReady(loader, FERRY_NO_TIMEOUT));
+  lender.join();
   FerryLoaderDestroy(loader);
 }
 
@@ -135,11 +153,11 @@ TEST_F(CApiLoaderTest, DerivesResizesResumesAndEnds) {
   FERRY_EXPECT_ERROR(create(), kInvalidArgument, "batch size is 0");
   EXPECT_EQ(releases, 1);
 
-  options.shape.tokens = 4;
+  options.batch_size.tokens = 4;
   FERRY_ASSERT_OK(create());
   EXPECT_EQ(ValueOrDie(Next(loader, 2)), -100);
-  const FerryBatchShape larger = {13};
-  FERRY_EXPECT_OK(ToStatus(FerryLoaderSetShape(loader, &larger)));
+  const FerryBatchSize larger = {13};
+  FERRY_EXPECT_OK(ToStatus(FerryLoaderSetBatchSize(loader, &larger)));
   FerryString* cursor = FerryLoaderCursor(loader);
   FerryLoaderDestroy(loader);
   EXPECT_EQ(releases, 2);
@@ -147,7 +165,7 @@ TEST_F(CApiLoaderTest, DerivesResizesResumesAndEnds) {
   options.cursor = FerryStringData(cursor);
   options.cursor_size = FerryStringSize(cursor);
   FERRY_ASSERT_OK(create());
-  EXPECT_EQ(FerryLoaderShape(loader).tokens, 13);
+  EXPECT_EQ(FerryLoaderBatchSize(loader).tokens, 13);
   EXPECT_EQ(ValueOrDie(Next(loader, 0)), 104);
   EXPECT_EQ(ValueOrDie(Next(loader, 1)), 118);
   FERRY_EXPECT_ERROR(Next(loader, 0), kOutOfRange, "ended");
