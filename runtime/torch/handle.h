@@ -1,9 +1,11 @@
 #ifndef FERRY_RUNTIME_TORCH_HANDLE_H_
 #define FERRY_RUNTIME_TORCH_HANDLE_H_
 
+#include <cstddef>
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "ferry/runtime/c_api/base.h"
 #include "ferry/runtime/c_api/tensor.h"
@@ -42,6 +44,20 @@ inline void Check(FerryError* error) {
   if (error == nullptr) return;
   const Handle<FerryError, FerryErrorDestroy> owner(error);
   throw Error(FerryErrorCode(error), FerryErrorMessage(error));
+}
+
+// The C ABI would take one for the end of the text.
+inline void RequireNoZeroByte(std::string_view text) {
+  const size_t zero = text.find('\0');
+  if (zero == std::string_view::npos) return;
+  throw Error(FERRY_INVALID_ARGUMENT,
+              "a name or a path has a zero byte after \"" +
+                  std::string(text.substr(0, zero)) + "\"; remove it");
+}
+
+inline const char* CString(const std::string& text) {
+  RequireNoZeroByte(text);
+  return text.c_str();
 }
 
 // Copies and destroys a string that a call returned.

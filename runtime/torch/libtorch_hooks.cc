@@ -72,9 +72,10 @@ std::vector<const at::TensorBase*> AddressesOf(
 
 }  // namespace
 
-SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<Policy> policy,
+SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<TorchRuntime> runtime,
                                      const std::vector<at::Tensor>& resident)
-    : saver_(std::move(policy), AddressesOf(resident)),
+    : saver_(std::make_shared<Policy>(std::move(runtime)),
+             AddressesOf(resident)),
       outer_(active_saver),
       exceptions_(std::uncaught_exceptions()) {
   InstallEngine();

@@ -6,19 +6,19 @@
 #include <memory>
 #include <vector>
 
-#include "ferry/runtime/torch/saving.h"         // IWYU pragma: export
+#include "ferry/runtime/torch/handle.h"  // IWYU pragma: export
+#include "ferry/runtime/torch/saving.h"
 #include "ferry/runtime/torch/torch_runtime.h"  // IWYU pragma: export
 
 namespace ferry::pytorch {
 
-// While it lives, `policy` holds what LibTorch's autograd saves on this thread.
-// Backward may run inside it or after it. Guards nest, and are destroyed on the
-// thread that made them.
+// While it lives, what LibTorch's autograd saves on this thread is held within
+// the runtime's saved_tensors.device_budget. Backward may run inside it or
+// after it. Guards nest, and are destroyed on the thread that made them.
 //
-//   auto runtime = std::make_shared<TorchRuntime>(config, false, 0);
-//   auto policy = std::make_shared<Policy>(runtime);
+//   auto runtime = TorchRuntime::Create(config, torch::kCUDA);
 //   {
-//     SavedTensorsGuard guard(policy, model->parameters());
+//     SavedTensorsGuard guard(runtime, model->parameters());
 //     loss = model->forward(x);
 //   }
 //   loss.backward();
@@ -29,7 +29,7 @@ namespace ferry::pytorch {
 class SavedTensorsGuard {
  public:
   // Tensors that require a gradient and are leaves need not be in `resident`.
-  explicit SavedTensorsGuard(std::shared_ptr<Policy> policy,
+  explicit SavedTensorsGuard(std::shared_ptr<TorchRuntime> runtime,
                              const std::vector<at::Tensor>& resident = {});
 
   // Throws if the device has failed, unless an exception is under way already.

@@ -230,15 +230,12 @@ struct Replayer {
 
 Policy::Policy(std::shared_ptr<TorchRuntime> runtime,
                std::optional<size_t> device_budget)
-    : runtime_(std::move(runtime)),
-      identities_(std::make_unique<StorageIdentities>()) {
+    : runtime_(std::move(runtime)) {
   FerrySavedTensors* policy = nullptr;
   Check(FerrySavedTensorsCreate(
       runtime_->get(), device_budget ? &*device_budget : nullptr, &policy));
   policy_.reset(policy);
 }
-
-Policy::~Policy() = default;
 
 const at::TensorBase& BaseOf(const at::TensorBase& tensor) {
   // A copy would cost a reference count on every save.
@@ -321,7 +318,7 @@ std::unique_ptr<Saved> Saver::Pack(const at::TensorBase& tensor, Role role) {
   FerrySaved* saved = nullptr;
   Check(FerrySavedTensorsPack(policy.get(),
                               {runtime.WrapDevice(tensor, stream).get(),
-                               policy.identities().Of(tensor)},
+                               runtime.identities().Of(tensor)},
                               stream, &saved));
   return std::make_unique<PlacedTensor>(policy.runtime(), tensor,
                                         SavedHandle(saved));
@@ -368,7 +365,8 @@ Recording::Recording(std::shared_ptr<Saver> saver,
     }
     if (!place) continue;
     handles.push_back(policy.runtime()->WrapDevice(*tensor, stream));
-    placed.push_back({handles.back().get(), policy.identities().Of(*tensor)});
+    placed.push_back(
+        {handles.back().get(), policy.runtime()->identities().Of(*tensor)});
   }
 
   state_->replayer = replayer.get();
@@ -394,11 +392,10 @@ void Recording::AddResult(const at::TensorBase& tensor, Role role) {
       std::ranges::any_of(state_->input_storages, holds_it)) {
     return;
   }
-  const Policy& policy = *state_->saver->state_->policy;
-  const uint64_t identity = policy.identities().Of(tensor);
+  TorchRuntime& runtime = *state_->replayer->runtime;
+  const uint64_t identity = runtime.identities().Of(tensor);
   if (std::ranges::count(state_->result_identities, identity) != 0) return;
 
-  TorchRuntime& runtime = *policy.runtime();
   Check(FerryRecipeProduces(
       state_->open.recipe.get(), named.size() - 1,
       {runtime.WrapDevice(tensor, runtime.CurrentStream()).get(), identity}));

@@ -15,26 +15,19 @@
 
 namespace ferry::pytorch {
 
-class StorageIdentities;
-
-// A policy, and what it has to remember between steps about PyTorch's storages.
-// Thread-safe.
+// A handle on a policy for saved tensors. Thread-safe.
 class Policy {
  public:
-  // Without a budget, the runtime's own policy; make only one such object for a
-  // runtime. With one, a further policy.
+  // Without a budget, the runtime's own policy. With one, a further policy.
   explicit Policy(std::shared_ptr<TorchRuntime> runtime,
                   std::optional<size_t> device_budget = std::nullopt);
-  ~Policy();
 
   FerrySavedTensors* get() const { return policy_.get(); }
   const std::shared_ptr<TorchRuntime>& runtime() const { return runtime_; }
-  StorageIdentities& identities() const { return *identities_; }
 
  private:
   std::shared_ptr<TorchRuntime> runtime_;
   Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;
-  std::unique_ptr<StorageIdentities> identities_;
 };
 
 // One save. It may outlive everything else here.

@@ -11,6 +11,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -20,6 +22,7 @@
 #include "ferry/runtime/c_api/runtime.h"
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/storage_identities.h"
 
 namespace ferry::pytorch {
 namespace {
@@ -59,6 +62,23 @@ void* CurrentCudaStream(int device) {
                     "; install a CUDA build of it, or use the CPU");
   }
   return stream;
+}
+
+// Nothing for the CPU.
+std::optional<int> CudaIndexOf(c10::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  if (!device.is_cuda()) {
+    throw Error(
+        FERRY_INVALID_ARGUMENT,
+        R"(Ferry runs on "cuda" and "cpu", not on ")" + device.str() + '"');
+  }
+  if (!device.has_index()) {
+    device = c10::impl::hasDeviceGuardImpl(c10::kCUDA)
+                 ? c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice()
+                 : ToDevice(0);
+  }
+  CurrentCudaStream(device.index());  // Throws if PyTorch has no such device.
+  return device.index();
 }
 
 // PyTorch numbers an external stream by its handle, and the default one by 0.
@@ -212,24 +232,39 @@ TensorHandle Lender(const at::TensorBase& tensor) {
   return TensorHandle(view);
 }
 
-TorchRuntime::TorchRuntime(const std::string& config, bool config_is_path,
-                           std::optional<int> cuda_device)
-    : cuda_device_(cuda_device) {
+TorchRuntime::TorchRuntime(c10::Device device)
+    : cuda_device_(CudaIndexOf(device)),
+      identities_(std::make_unique<StorageIdentities>()) {}
+
+TorchRuntime::~TorchRuntime() = default;
+
+template <typename Call>
+std::shared_ptr<TorchRuntime> TorchRuntime::Start(c10::Device device,
+                                                  Call create) {
   Check(FerryCheckAbi(FERRY_ABI_MAJOR, FERRY_ABI_MINOR));
-  if (cuda_device) CurrentCudaStream(*cuda_device);
-  const std::string device =
-      cuda_device ? "cuda:" + std::to_string(*cuda_device) : "host";
+  std::shared_ptr<TorchRuntime> self(new TorchRuntime(device));
+  const std::optional<int> index = self->cuda_device_;
+  const std::string name = index ? "cuda:" + std::to_string(*index) : "host";
   const FerryAllocator allocator = {
-      .context = reinterpret_cast<void*>(intptr_t{cuda_device.value_or(-1)}),
+      .context = reinterpret_cast<void*>(intptr_t{index.value_or(-1)}),
       .allocate = Allocate,
   };
   FerryRuntime* runtime = nullptr;
-  Check(config_is_path
-            ? FerryRuntimeCreateFromFile(config.c_str(), device.c_str(),
-                                         &allocator, &runtime)
-            : FerryRuntimeCreate(config.data(), config.size(), device.c_str(),
-                                 &allocator, &runtime));
-  runtime_.reset(runtime);
+  Check(create(name.c_str(), &allocator, &runtime));
+  self->runtime_.reset(runtime);
+  return self;
+}
+
+std::shared_ptr<TorchRuntime> TorchRuntime::Create(const std::string& config,
+                                                   c10::Device device) {
+  return Start(device, std::bind_front(FerryRuntimeCreate, config.data(),
+                                       config.size()));
+}
+
+std::shared_ptr<TorchRuntime> TorchRuntime::CreateFromFile(
+    const std::string& path, c10::Device device) {
+  return Start(device,
+               std::bind_front(FerryRuntimeCreateFromFile, CString(path)));
 }
 
 FerryStream* TorchRuntime::CurrentStream() {

@@ -1,6 +1,8 @@
 #ifndef FERRY_RUNTIME_TORCH_TORCH_RUNTIME_H_
 #define FERRY_RUNTIME_TORCH_TORCH_RUNTIME_H_
 
+#include <c10/core/Device.h>
+
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -21,6 +23,8 @@ enum class ScalarType : int8_t;
 }  // namespace c10
 
 namespace ferry::pytorch {
+
+class StorageIdentities;
 
 // A dtype that Ferry lacks becomes the unsigned integer of its width.
 FerryDType ToFerryDType(c10::ScalarType dtype);
@@ -44,13 +48,26 @@ TensorHandle Lender(const at::TensorBase& tensor);
 // follows PyTorch's streams. Thread-safe. Nothing here involves Python.
 class TorchRuntime {
  public:
-  // `config` is text or JSON, or else the path of a file of either. With no
-  // `cuda_device` the back end is `host` and CPU tensors count as the device's.
-  TorchRuntime(const std::string& config, bool config_is_path,
-               std::optional<int> cuda_device);
+  // `config` is a ferry.RuntimeConfig as text, JSON or binary, and may be
+  // empty. A CUDA `device` with no index is the current one. On the CPU the
+  // back end is `host`, and CPU tensors count as the device's. Both calls block
+  // while they pin what the config asks for, and throw Error.
+  static std::shared_ptr<TorchRuntime> Create(const std::string& config,
+                                              c10::Device device);
+  static std::shared_ptr<TorchRuntime> CreateFromFile(const std::string& path,
+                                                      c10::Device device);
 
+  ~TorchRuntime();
+
+  // For the calls of the C ABI, such as FerryRuntimeSummary.
   FerryRuntime* get() const { return runtime_.get(); }
+
+  // The rest serves Ferry's own hooks and bindings, and may change.
+
   std::optional<int> cuda_device() const { return cuda_device_; }
+
+  // One numbering for all policies, since several objects may stand for one.
+  StorageIdentities& identities() const { return *identities_; }
 
   // The stream that is PyTorch's current one on this thread, and the one with a
   // given cudaStream_t. Both live as long as this object.
@@ -80,7 +97,14 @@ class TorchRuntime {
                          std::optional<c10::ScalarType> dtype = {}) const;
 
  private:
+  explicit TorchRuntime(c10::Device device);
+
+  // `create` is a FerryRuntimeCreate call with its config bound.
+  template <typename Call>
+  static std::shared_ptr<TorchRuntime> Start(c10::Device device, Call create);
+
   const std::optional<int> cuda_device_;
+  const std::unique_ptr<StorageIdentities> identities_;
   Handle<FerryRuntime, FerryRuntimeDestroy> runtime_;
   std::mutex mutex_;
   std::unordered_map<void*, Handle<FerryStream, FerryStreamDestroy>> streams_;

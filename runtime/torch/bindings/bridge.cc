@@ -5,10 +5,12 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <cstdint>
 #include <exception>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ferry/runtime/c_api/tensor.h"
 
@@ -74,6 +76,14 @@ bool IsParameter(const at::TensorBase& tensor) {
 
 c10::ScalarType DTypeOf(const at::TensorBase& tensor) {
   return tensor.scalar_type();
+}
+
+std::vector<int64_t> UnpackShape(py::handle extents) {
+  std::vector<int64_t> shape;
+  for (const py::handle extent : extents) {
+    shape.push_back(extent.cast<int64_t>());
+  }
+  return shape;
 }
 
 c10::ScalarType UnpackDType(py::handle object) {

@@ -5,9 +5,11 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/handle.h"         // IWYU pragma: export
@@ -16,6 +18,8 @@
 namespace ferry::pytorch {
 
 namespace py = pybind11;
+
+using RuntimePtr = std::shared_ptr<TorchRuntime>;
 
 // Note [The GIL]
 // Ferry may take the GIL on any thread: PyTorch does when it frees a storage
@@ -47,6 +51,18 @@ struct GilFreeDeleter {
 template <typename T, auto kDestroy>
 using Component = std::unique_ptr<T, GilFreeDeleter<kDestroy>>;
 
+template <typename T>
+void Delete(T* object) {
+  delete object;
+}
+
+// An object that is both made and destroyed without the GIL.
+template <typename T, typename... Args>
+std::shared_ptr<T> MakeWithoutGil(Args&&... args) {
+  const py::gil_scoped_release release;
+  return {new T(std::forward<Args>(args)...), GilFreeDeleter<Delete<T>>()};
+}
+
 // Gives Ferry a reference to `object`, which it may drop on any thread.
 FerryOwner OwnObject(py::object object);
 
@@ -68,6 +84,9 @@ py::object ToPython(const TorchRuntime& runtime, const FerryTensor* tensor,
 bool IsParameter(const at::TensorBase& tensor);
 
 c10::ScalarType DTypeOf(const at::TensorBase& tensor);
+
+// From any sequence of whole numbers.
+std::vector<int64_t> UnpackShape(py::handle extents);
 
 // From and to a torch.dtype.
 c10::ScalarType UnpackDType(py::handle object);

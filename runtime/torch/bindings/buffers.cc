@@ -16,16 +16,7 @@
 namespace ferry::pytorch {
 namespace {
 
-using RuntimePtr = std::shared_ptr<TorchRuntime>;
 using ViewHandle = Handle<FerryBufferView, FerryBufferViewDestroy>;
-
-std::vector<int64_t> ToShape(py::handle extents) {
-  std::vector<int64_t> shape;
-  for (const py::handle extent : extents) {
-    shape.push_back(extent.cast<int64_t>());
-  }
-  return shape;
-}
 
 // Runs `call`, which gives a new tensor, and returns that as PyTorch's.
 template <typename Call>
@@ -41,7 +32,7 @@ struct Spec {
   explicit Spec(const py::tuple& spec)
       : name(spec[0].cast<std::string>()),
         dtype(UnpackDType(spec[2])),
-        options{name.c_str(),
+        options{CString(name),
                 spec[1].cast<size_t>(),
                 ToFerryDType(dtype),
                 spec[3].cast<bool>() ? FERRY_PINNED : FERRY_DEVICE,
@@ -76,7 +67,7 @@ struct Buffer {
 
   static Buffer Find(const RuntimePtr& runtime, const std::string& name) {
     FerryBuffer* buffer = nullptr;
-    Check(FerryBufferFind(runtime->get(), name.c_str(), &buffer));
+    Check(FerryBufferFind(runtime->get(), CString(name), &buffer));
     return {runtime, buffer, std::nullopt};
   }
 
@@ -97,7 +88,7 @@ struct Buffer {
   }
 
   py::object Allocate(py::handle extents) const {
-    const std::vector<int64_t> shape = ToShape(extents);
+    const std::vector<int64_t> shape = UnpackShape(extents);
     FerryStream* stream = runtime->CurrentStream();
     return View([&](FerryBufferView** out) {
       return FerryBufferAllocate(handle.get(), shape.data(), shape.size(),
@@ -149,7 +140,7 @@ struct Ring {
 
   static Ring Find(const RuntimePtr& runtime, const std::string& name) {
     FerryRing* ring = nullptr;
-    Check(FerryRingFind(runtime->get(), name.c_str(), &ring));
+    Check(FerryRingFind(runtime->get(), CString(name), &ring));
     return {runtime, {ring, {}}, std::nullopt};
   }
 
@@ -186,10 +177,10 @@ class Flat {
     held.reserve(params.size());
     for (const py::handle item : params) {
       const auto param = item.cast<py::tuple>();
-      const auto& [name, shape] =
-          held.emplace_back(param[0].cast<std::string>(), ToShape(param[1]));
+      const auto& [name, shape] = held.emplace_back(
+          param[0].cast<std::string>(), UnpackShape(param[1]));
       specs.push_back(
-          {name.c_str(), shape.size(), shape.data(), param[2].cast<bool>()});
+          {CString(name), shape.size(), shape.data(), param[2].cast<bool>()});
     }
     const FerryBucketOptions options = {data_parallel_size, bucket_size,
                                         distributed, pad_for_bandwidth};
@@ -245,10 +236,10 @@ class Flat {
 py::object Workspace(TorchRuntime& runtime, const std::string& name,
                      py::handle dtype_object, py::handle extents) {
   const c10::ScalarType dtype = UnpackDType(dtype_object);
-  const std::vector<int64_t> shape = ToShape(extents);
+  const std::vector<int64_t> shape = UnpackShape(extents);
   FerryStream* stream = runtime.CurrentStream();
   return Fetch(runtime, dtype, [&](FerryTensor** out) {
-    return FerryWorkspaceGet(runtime.get(), name.c_str(), ToFerryDType(dtype),
+    return FerryWorkspaceGet(runtime.get(), CString(name), ToFerryDType(dtype),
                              shape.data(), shape.size(), stream, out);
   });
 }
@@ -258,7 +249,7 @@ void FreezeWorkspaces(TorchRuntime& runtime, bool frozen) {
 }
 
 void RemoveBuffer(TorchRuntime& runtime, const std::string& name) {
-  Check(FerryBufferRemove(runtime.get(), name.c_str()));
+  Check(FerryBufferRemove(runtime.get(), CString(name)));
 }
 
 }  // namespace

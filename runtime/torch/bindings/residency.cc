@@ -15,8 +15,6 @@
 namespace ferry::pytorch {
 namespace {
 
-using RuntimePtr = std::shared_ptr<TorchRuntime>;
-
 // Tensors in a weight tree, each named by its position.
 class Weights {
  public:
@@ -105,7 +103,7 @@ class Streamer {
     CheckWithoutGil([&] {
       return FerryWeightStreamerCreate(
           runtime.get(), weights_->get(), specs.data(), specs.size(),
-          budget.empty() ? nullptr : budget.c_str(), stream, &streamer);
+          budget.empty() ? nullptr : CString(budget), stream, &streamer);
     });
     streamer_.reset(streamer);
   }
@@ -158,7 +156,7 @@ py::str ToStr(const FerryText& text) { return {text.data, text.size}; }
 py::tuple LoadSafetensors(TorchRuntime& runtime, const std::string& path) {
   FerryCheckpoint* loaded = nullptr;
   CheckWithoutGil([&] {
-    return FerrySafetensorsLoad(runtime.get(), path.c_str(), &loaded);
+    return FerrySafetensorsLoad(runtime.get(), CString(path), &loaded);
   });
   const Handle<FerryCheckpoint, FerryCheckpointDestroy> owner(loaded);
   size_t count = 0;

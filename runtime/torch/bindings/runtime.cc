@@ -3,7 +3,6 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "ferry/runtime/torch/bindings/bridge.h"
@@ -11,16 +10,20 @@
 namespace ferry::pytorch {
 namespace {
 
-void Delete(TorchRuntime* runtime) { delete runtime; }
-
 // A negative `cuda_device` means the CPU.
-std::shared_ptr<TorchRuntime> Create(const std::string& config,
-                                     bool config_is_path, int cuda_device) {
+RuntimePtr Create(const std::string& config, bool config_is_path,
+                  int cuda_device) {
   const py::gil_scoped_release release;
-  return {new TorchRuntime(
-              config, config_is_path,
-              cuda_device < 0 ? std::nullopt : std::optional(cuda_device)),
-          GilFreeDeleter<Delete>()};
+  const c10::Device device =
+      cuda_device < 0
+          ? c10::Device(c10::kCPU)
+          : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(cuda_device));
+  const std::shared_ptr<RuntimePtr> holder(
+      new RuntimePtr(config_is_path
+                         ? TorchRuntime::CreateFromFile(config, device)
+                         : TorchRuntime::Create(config, device)),
+      GilFreeDeleter<Delete<RuntimePtr>>());
+  return {holder, holder->get()};
 }
 
 template <auto kGet>
@@ -30,7 +33,7 @@ std::string Text(const TorchRuntime& runtime) {
 
 template <auto kWrite>
 void Write(const TorchRuntime& runtime, const std::string& path) {
-  Check(kWrite(runtime.get(), path.c_str()));
+  Check(kWrite(runtime.get(), CString(path)));
 }
 
 }  // namespace

@@ -23,17 +23,6 @@ namespace {
 constexpr char kSavedName[] = "ferry.Saved";
 constexpr char kHookName[] = "ferry.PackHook";
 
-template <typename T>
-void Delete(T* object) {
-  delete object;
-}
-
-template <typename T, typename... Args>
-std::shared_ptr<T> MakeWithoutGil(Args&&... args) {
-  const py::gil_scoped_release release;
-  return {new T(std::forward<Args>(args)...), GilFreeDeleter<Delete<T>>()};
-}
-
 // Releasing the GIL costs as much as all else that a weight's save takes.
 using MaybeWithoutGil = std::optional<py::gil_scoped_release>;
 
@@ -202,7 +191,7 @@ struct Scope {
   Scope(const Policy& policy, const std::string& tag, int placement) {
     FerryScope* created = nullptr;
     CheckWithoutGil([&] {
-      return FerryScopeCreate(policy.get(), tag.c_str(),
+      return FerryScopeCreate(policy.get(), CString(tag),
                               static_cast<FerryPlacement>(placement), &created);
     });
     scope.reset(created);

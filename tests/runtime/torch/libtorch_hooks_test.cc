@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
-#include <optional>
+#include <string>
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -32,13 +32,14 @@ class LibTorchHooksTest : public ::testing::TestWithParam<size_t> {
   }
 
   FerrySavedCounts counts() const {
-    return FerrySavedTensorsCounts(policy_->get());
+    return FerrySavedTensorsCounts(Policy(runtime_).get());
   }
 
   const at::Tensor input_ = at::randn({256, 64});
   const at::Tensor weight_ = at::randn({64, 64}).requires_grad_();
-  const std::shared_ptr<Policy> policy_ = std::make_shared<Policy>(
-      std::make_shared<TorchRuntime>("", false, std::nullopt), GetParam());
+  const std::shared_ptr<TorchRuntime> runtime_ = TorchRuntime::Create(
+      "saved_tensors { device_budget: '" + std::to_string(GetParam()) + "' }",
+      at::kCPU);
 };
 
 TEST_P(LibTorchHooksTest, GradientsAreIdenticalAndTheBudgetHolds) {
@@ -46,7 +47,7 @@ TEST_P(LibTorchHooksTest, GradientsAreIdenticalAndTheBudgetHolds) {
   for (int step = 0; step < 3; ++step) {
     at::Tensor loss;
     {
-      const SavedTensorsGuard guard(policy_);
+      const SavedTensorsGuard guard(runtime_);
       loss = Forward();
     }
     EXPECT_EQ(counts().live_bytes, 5 * input_.nbytes());
@@ -60,7 +61,7 @@ TEST_P(LibTorchHooksTest, GradientsAreIdenticalAndTheBudgetHolds) {
 TEST_P(LibTorchHooksTest, LeavesResidentTensorsAndLaterSavesAlone) {
   at::Tensor inside;
   {
-    const SavedTensorsGuard guard(policy_, {input_});
+    const SavedTensorsGuard guard(runtime_, {input_});
     inside = input_.mm(weight_);
   }
   const at::Tensor outside = Forward();
@@ -68,13 +69,37 @@ TEST_P(LibTorchHooksTest, LeavesResidentTensorsAndLaterSavesAlone) {
   EXPECT_EQ(counts().live_bytes, 0);
 }
 
+TEST_P(LibTorchHooksTest, GuardsOfOneRuntimeKeepTheirSavesApart) {
+  const auto forward = [&](int scale) {
+    return input_.mul(scale).mm(weight_).sum();
+  };
+  const auto guarded = [&](int scale) {
+    const SavedTensorsGuard guard(runtime_);
+    return forward(scale);
+  };
+  const at::Tensor first = guarded(2);
+  const at::Tensor second = guarded(3);
+  EXPECT_EQ(counts().live_bytes, 2 * input_.nbytes());
+  EXPECT_TRUE(Backward(second).equal(Backward(forward(3))));
+  EXPECT_TRUE(Backward(first).equal(Backward(forward(2))));
+}
+
 TEST_P(LibTorchHooksTest, AnInPlaceChangeThrows) {
-  const SavedTensorsGuard guard(policy_);
+  const SavedTensorsGuard guard(runtime_);
   const at::Tensor a = weight_.mul(2);
   const at::Tensor loss = a.sin().sum();
   a.add_(1);
   EXPECT_THAT([&] { loss.backward(); },
               ThrowsMessage<std::exception>(HasSubstr("inplace operation")));
+}
+
+TEST(TorchRuntimeTest, NamesABadDeviceOrFile) {
+  EXPECT_THAT([] { TorchRuntime::Create("", at::kMeta); },
+              ThrowsMessage<Error>(HasSubstr("not on \"meta\"")));
+  EXPECT_THAT([] { TorchRuntime::Create("", {at::kCUDA, 99}); },
+              ThrowsMessage<Error>(HasSubstr("cuda:99")));
+  EXPECT_THAT([] { TorchRuntime::CreateFromFile("absent.txtpb", at::kCPU); },
+              ThrowsMessage<Error>(HasSubstr("cannot read absent.txtpb")));
 }
 
 INSTANTIATE_TEST_SUITE_P(Budgets, LibTorchHooksTest,
