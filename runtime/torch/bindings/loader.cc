@@ -21,76 +21,6 @@ namespace {
 // How often a thread that waits for a batch looks for Ctrl-C.
 constexpr int64_t kSignalIntervalNs = 50'000'000;
 
-// ferry._C.Slot.
-class Slot {
- public:
-  // Acquires the next slot of `staging`, a ferry._C.Staging.
-  explicit Slot(py::object staging) : staging_(std::move(staging)) {
-    FerryStaging* ring = this->staging().get();
-    FerrySlot* slot = nullptr;
-    CheckWithoutGil([&] { return FerryStagingAcquire(ring, -1, &slot); });
-    slot_.reset(slot, GilFreeDeleter<FerrySlotDestroy>());
-  }
-
-  // Refers to a slot that is lent to a hook, until Release.
-  Slot(py::object staging, FerrySlot* lent)
-      : staging_(std::move(staging)), slot_(lent, [](FerrySlot*) {}) {}
-
-  void Resize(const std::string& field, py::handle dtype,
-              const py::tuple& shape) {
-    std::vector<int64_t> extents;
-    for (const py::handle extent : shape) {
-      extents.push_back(extent.cast<int64_t>());
-    }
-    void* data = nullptr;
-    Check(FerrySlotResize(Get(), field.c_str(),
-                          ToFerryDType(UnpackDType(dtype)), extents.data(),
-                          extents.size(), &data));
-  }
-
-  // This and Submit give a tensor for every field.
-  py::tuple Host() const {
-    return staging().ToTuple(BatchHandle(FerrySlotHost(Get())).get());
-  }
-
-  py::tuple Submit(py::handle into) {
-    Staging& ring = staging();
-    FerryStream* stream = ring.runtime().CurrentStream();
-    const Destinations destinations = ring.ReadDestinations(into, stream);
-    FerrySlot* slot = Get();
-    // Out of other threads' reach while the GIL is released.
-    std::shared_ptr<FerrySlot> held = std::move(slot_);
-    FerryBatch* batch = nullptr;
-    try {
-      CheckWithoutGil([&] {
-        return FerryStagingSubmit(ring.get(), slot, stream,
-                                  destinations.list.data(),
-                                  destinations.list.size(), &batch);
-      });
-    } catch (const Error&) {
-      slot_ = std::move(held);
-      throw;
-    }
-    return ring.ToTuple(BatchHandle(batch).get());
-  }
-
-  void Release() { slot_.reset(); }
-
- private:
-  FerrySlot* Get() const {
-    if (slot_ == nullptr) {
-      throw Error(FERRY_FAILED_PRECONDITION,
-                  "the slot has been submitted or released; acquire another");
-    }
-    return slot_.get();
-  }
-
-  Staging& staging() const { return staging_.cast<Staging&>(); }
-
-  py::object staging_;
-  std::shared_ptr<FerrySlot> slot_;
-};
-
 class TokenSource {
  public:
   TokenSource(const py::list& patterns, const std::string& format,
@@ -106,7 +36,7 @@ class TokenSource {
     FerryTokenSource* source = nullptr;
     CheckWithoutGil([&] {
       return FerryTokenSourceOpen(pointers.data(), pointers.size(),
-                                  format.c_str(), vocab_size, &source);
+                                  CString(format), vocab_size, &source);
     });
     source_.reset(source);
   }
@@ -158,9 +88,9 @@ FerryError* Derive(void* context, FerrySlot* lent, uint64_t index) {
   return error;
 }
 
-FerryBatchSize ToShape(const py::tuple& shape) {
-  return {shape[0].cast<size_t>(), shape[1].cast<size_t>(),
-          shape[2].cast<size_t>()};
+FerryBatchSize ToBatchSize(const py::tuple& size) {
+  return {size[0].cast<size_t>(), size[1].cast<size_t>(),
+          size[2].cast<size_t>()};
 }
 
 // Sets `value` unless the option is None, and says whether it did.
@@ -180,12 +110,12 @@ bool ReadOption(const py::dict& options, const char* name, T& value) {
 
 class Loader {
  public:
-  Loader(py::object staging, const TokenSource& source, const py::tuple& shape,
+  Loader(py::object staging, const TokenSource& source, const py::tuple& size,
          const py::dict& given)
       : staging_(std::move(staging)) {
     auto& ring = staging_.cast<Staging&>();
     FerryLoaderOptions options = FerryLoaderDefaults(ring.runtime().get());
-    options.batch_size = ToShape(shape);
+    options.batch_size = ToBatchSize(size);
     if (given["document_aligned"].cast<bool>()) {
       options.rule = FERRY_DOCUMENT_ALIGNED;
     }
@@ -239,15 +169,15 @@ class Loader {
                           batch.index, batch.epoch);
   }
 
-  py::tuple shape() const {
-    const FerryBatchSize shape = FerryLoaderBatchSize(Get().get());
-    return py::make_tuple(shape.tokens, shape.sequence_length,
-                          shape.cum_seqlens_rows);
+  py::tuple batch_size() const {
+    const FerryBatchSize size = FerryLoaderBatchSize(Get().get());
+    return py::make_tuple(size.tokens, size.sequence_length,
+                          size.cum_seqlens_rows);
   }
 
-  void SetShape(const py::tuple& given) {
-    const FerryBatchSize shape = ToShape(given);
-    Call([&](FerryLoader* l) { return FerryLoaderSetBatchSize(l, &shape); });
+  void SetBatchSize(const py::tuple& given) {
+    const FerryBatchSize size = ToBatchSize(given);
+    Call([&](FerryLoader* l) { return FerryLoaderSetBatchSize(l, &size); });
   }
 
   py::bytes cursor() const { return {Take(FerryLoaderCursor(Get().get()))}; }
@@ -292,12 +222,6 @@ class Loader {
 }  // namespace
 
 void BindLoader(py::module_& module) {
-  py::class_<Slot, std::shared_ptr<Slot>>(module, "Slot")
-      .def(py::init<py::object>())
-      .def("resize", &Slot::Resize)
-      .def("host", &Slot::Host)
-      .def("submit", &Slot::Submit)
-      .def("release", &Slot::Release);
   py::class_<TokenSource>(module, "TokenSource")
       .def(py::init<const py::list&, const std::string&, uint32_t>())
       .def("shards", &TokenSource::shards)
@@ -306,8 +230,8 @@ void BindLoader(py::module_& module) {
       .def(py::init<py::object, const TokenSource&, const py::tuple&,
                     const py::dict&>())
       .def("next", &Loader::Next)
-      .def("shape", &Loader::shape)
-      .def("set_shape", &Loader::SetShape)
+      .def("batch_size", &Loader::batch_size)
+      .def("set_batch_size", &Loader::SetBatchSize)
       .def("cursor", &Loader::cursor)
       .def("seek", &Loader::Seek)
       .def("stats", &Loader::stats)

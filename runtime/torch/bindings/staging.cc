@@ -3,11 +3,13 @@
 #include <pybind11/pybind11.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "ferry/runtime/c_api/slots.h"
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/bindings/bridge.h"
 #include "ferry/runtime/torch/bindings/staging.h"
@@ -23,7 +25,7 @@ Staging::Staging(std::shared_ptr<TorchRuntime> runtime, const py::list& fields,
     const auto field = item.cast<py::tuple>();
     names_.push_back(field[0].cast<std::string>());
     dtypes_.push_back(UnpackDType(field[1]));
-    specs.push_back({names_.back().c_str(), ToFerryDType(dtypes_.back()),
+    specs.push_back({CString(names_.back()), ToFerryDType(dtypes_.back()),
                      field[2].cast<size_t>()});
   }
   FerryStaging* staging = nullptr;
@@ -53,8 +55,10 @@ Destinations Staging::ReadDestinations(py::handle into, FerryStream* stream) {
   Destinations result;
   if (into.is_none()) return result;
   for (const auto [name, tensor] : into.cast<py::dict>()) {
-    const char* text = PyUnicode_AsUTF8(name.ptr());
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(name.ptr(), &size);
     if (text == nullptr) throw py::error_already_set();
+    RequireNoZeroByte({text, static_cast<size_t>(size)});
     result.tensors.push_back(runtime_->WrapDevice(
         Unpack(tensor), stream, TorchRuntime::Use::kOnThisStream));
     result.list.push_back({text, result.tensors.back().get()});
@@ -108,11 +112,69 @@ py::tuple Staging::Upload(const py::tuple& tensors, py::handle into) {
   return ToTuple(BatchHandle(batch).get());
 }
 
+Slot::Slot(py::object staging) : staging_(std::move(staging)) {
+  FerryStaging* ring = this->staging().get();
+  FerrySlot* slot = nullptr;
+  CheckWithoutGil(
+      [&] { return FerryStagingAcquire(ring, FERRY_NO_TIMEOUT, &slot); });
+  slot_.reset(slot, GilFreeDeleter<FerrySlotDestroy>());
+}
+
+Slot::Slot(py::object staging, FerrySlot* lent)
+    : staging_(std::move(staging)), slot_(lent, [](FerrySlot*) {}) {}
+
+void Slot::Resize(const std::string& field, py::handle dtype,
+                  py::handle shape) {
+  const std::vector<int64_t> extents = UnpackShape(shape);
+  void* data = nullptr;
+  Check(FerrySlotResize(Get(), CString(field), ToFerryDType(UnpackDType(dtype)),
+                        extents.data(), extents.size(), &data));
+}
+
+py::tuple Slot::Host() const {
+  return staging().ToTuple(BatchHandle(FerrySlotHost(Get())).get());
+}
+
+py::tuple Slot::Submit(py::handle into) {
+  Staging& ring = staging();
+  FerryStream* stream = ring.runtime().CurrentStream();
+  const Destinations destinations = ring.ReadDestinations(into, stream);
+  FerrySlot* slot = Get();
+  // Out of other threads' reach while the GIL is released.
+  std::shared_ptr<FerrySlot> held = std::move(slot_);
+  FerryBatch* batch = nullptr;
+  try {
+    CheckWithoutGil([&] {
+      return FerryStagingSubmit(ring.get(), slot, stream,
+                                destinations.list.data(),
+                                destinations.list.size(), &batch);
+    });
+  } catch (const Error&) {
+    slot_ = std::move(held);
+    throw;
+  }
+  return ring.ToTuple(BatchHandle(batch).get());
+}
+
+FerrySlot* Slot::Get() const {
+  if (slot_ == nullptr) {
+    throw Error(FERRY_FAILED_PRECONDITION,
+                "the slot has been submitted or released; acquire another");
+  }
+  return slot_.get();
+}
+
 void BindStaging(py::module_& module) {
   py::class_<Staging>(module, "Staging")
       .def(py::init<std::shared_ptr<TorchRuntime>, const py::list&, int>())
       .def("fields", &Staging::fields)
       .def("upload", &Staging::Upload);
+  py::class_<Slot, std::shared_ptr<Slot>>(module, "Slot")
+      .def(py::init<py::object>())
+      .def("resize", &Slot::Resize)
+      .def("host", &Slot::Host)
+      .def("submit", &Slot::Submit)
+      .def("release", &Slot::Release);
 }
 
 }  // namespace ferry::pytorch

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ferry/runtime/c_api/slots.h"
 #include "ferry/runtime/c_api/staging.h"
 #include "ferry/runtime/torch/bindings/bridge.h"
 
@@ -45,6 +46,31 @@ class Staging {
   std::vector<std::string> names_;
   std::vector<c10::ScalarType> dtypes_;
   Component<FerryStaging, FerryStagingDestroy> staging_;
+};
+
+// ferry._C.Slot.
+class Slot {
+ public:
+  // Acquires the next slot of `staging`, a ferry._C.Staging.
+  explicit Slot(py::object staging);
+
+  // Refers to a slot that is lent to a hook, until Release.
+  Slot(py::object staging, FerrySlot* lent);
+
+  void Resize(const std::string& field, py::handle dtype, py::handle shape);
+
+  // Each gives a tensor for every field.
+  py::tuple Host() const;
+  py::tuple Submit(py::handle into);
+
+  void Release() { slot_.reset(); }
+
+ private:
+  FerrySlot* Get() const;
+  Staging& staging() const { return staging_.cast<Staging&>(); }
+
+  py::object staging_;
+  std::shared_ptr<FerrySlot> slot_;
 };
 
 }  // namespace ferry::pytorch

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from ferry import _C
-from ferry._slots import Slot
+from ferry._slots import Slot, mark_overwritten
 from ferry._staging import Field, Staging
 from ferry._tokens import Files, TokenSource
 from ferry.errors import Error, InvalidArgumentError
@@ -235,9 +235,7 @@ class TokenLoader:
             raise
         if batch is None:
             raise StopIteration
-        if into:
-            # So that autograd notices if it has saved one of them.
-            torch.autograd.graph.increment_version(list(into.values()))
+        mark_overwritten(into)
         device, host, index, epoch = batch
         filled = [(i, name) for i, name in enumerate(self._dtypes) if host[i].numel()]
         return TokenBatch(
@@ -249,13 +247,13 @@ class TokenLoader:
 
     @property
     def batch_size(self) -> BatchSize:
-        return BatchSize(*self._native.shape())
+        return BatchSize(*self._native.batch_size())
 
     def set_batch_size(self, size: BatchSize | int) -> None:
         """Applies from the very next batch. A number changes only the tokens."""
         if not isinstance(size, BatchSize):
             size = self.batch_size._replace(tokens=size)
-        self._native.set_shape(_to_size(size))
+        self._native.set_batch_size(_to_size(size))
 
     def cursor(self) -> bytes:
         """The place after the last batch taken, for a checkpoint. It is the same on every rank."""

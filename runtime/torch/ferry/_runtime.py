@@ -7,14 +7,15 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from ferry import _C, _batches, _residency, _saved_tensors
+from ferry import _C, _batches, _config, _residency, _saved_tensors
 from ferry._buffers import Buffers
+from ferry._config import Config
 from ferry._readback import Future, Readback, Values
 from ferry._residency import Checkpoint, Space
 from ferry._saved_tensors import Placement, SavedTensors
@@ -23,7 +24,6 @@ from ferry._streaming import WeightStreamer
 from ferry.errors import Error, InvalidArgumentError
 
 Path: TypeAlias = str | os.PathLike[str]
-Config: TypeAlias = Path | bytes | Mapping[str, Any] | None
 Device: TypeAlias = torch.device | str | int | None
 _Batch = TypeVar("_Batch")
 
@@ -60,34 +60,6 @@ def resolve_device(device: Device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _names_a_file(config: str) -> bool:
-    # A config that says anything has a section, and so a brace.
-    text = config.lstrip("\ufeff").strip()
-    could_be_text = not text or text.startswith("#") or any(c in text for c in '{<"\n')
-    return os.path.isfile(config) or not (could_be_text or ": " in text)
-
-
-def _encode(config: Config) -> tuple[bytes, bool]:
-    """Returns the config's bytes, and whether they are a path."""
-    if isinstance(config, Mapping):
-        return json.dumps(config, default=_to_json).encode(), False
-    if config is None or isinstance(config, bytes):
-        return config or b"", False
-    if isinstance(config, str) and not _names_a_file(config):
-        return config.encode(), False
-    return os.fsencode(config), True
-
-
-def _to_json(value: object) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    raise InvalidArgumentError(f"a config cannot hold the {type(value).__name__} {value!r}")
-
-
 class Runtime:
     """Ferry's components for one device. Make one for each GPU, and so for each rank.
 
@@ -103,7 +75,7 @@ class Runtime:
     def __init__(self, config: Config = "", device: Device = None) -> None:
         self._device = resolve_device(device)
         index = self._device.index if self._device.type == "cuda" else -1
-        self._native = _C.Runtime(*_encode(config), index)
+        self._native = _C.Runtime(*_config.encode(config), index)
         _alive.add(self._native)
         self._policy = _C.Policy(self._native, None)
         self._buffers = Buffers(self._native)
@@ -130,7 +102,7 @@ class Runtime:
             resident = [*resident.parameters(), *resident.buffers()]
         held = [resident] if isinstance(resident, torch.Tensor) else list(resident)
         for streamer in list(self._streamers):
-            held += streamer.device_homes()
+            held += streamer._device_homes()
         return SavedTensors(self._policy, held)
 
     def scope(self, tag: str, placement: Placement = "auto") -> AbstractContextManager[None]:

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
 from ferry import _C
 from ferry.errors import InvalidArgumentError
+
+
+def require_field(name: str, fields: Collection[str]) -> None:
+    if name not in fields:
+        raise InvalidArgumentError(
+            f'there is no field "{name}"; the fields are {", ".join(fields)}'
+        )
+
+
+def mark_overwritten(into: Mapping[str, torch.Tensor] | None) -> None:
+    """Makes autograd notice if it has saved one of an upload's fixed destinations."""
+    if into:
+        torch.autograd.graph.increment_version(list(into.values()))
 
 
 class Slot:
@@ -30,10 +43,7 @@ class Slot:
         Write it before `submit`, and only read it afterwards; it stays valid while it is held.
         Calling this again keeps what was written, so a field can be cut to length last.
         """
-        if field not in self._dtypes:
-            raise InvalidArgumentError(
-                f'there is no field "{field}"; the fields are {", ".join(self._dtypes)}'
-            )
+        require_field(field, self._dtypes)
         extents = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         self._native.resize(field, self._dtypes[field], extents)
         self._filled.add(field)
@@ -42,9 +52,7 @@ class Slot:
     def submit(self, into: Mapping[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
         """Uploads the fields that were given a shape, as `Staging.upload` does. Does not block."""
         tensors = self._native.submit(None if into is None else dict(into))
-        if into:
-            # So that autograd notices if it has saved one of them.
-            torch.autograd.graph.increment_version(list(into.values()))
+        mark_overwritten(into)
         return self._by_name(tensors)
 
     def _by_name(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:

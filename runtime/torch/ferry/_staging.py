@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ferry import _C
-from ferry._slots import Slot
+from ferry._slots import Slot, mark_overwritten, require_field
 from ferry.errors import InvalidArgumentError
 
 
@@ -58,15 +58,10 @@ class Staging:
                 after the work already queued. Other fields land in fresh memory.
         """
         for name in batch:
-            if name not in self._names:
-                raise InvalidArgumentError(
-                    f'there is no field "{name}"; the fields are {", ".join(self._names)}'
-                )
+            require_field(name, self._names)
         tensors = self._native.upload(
             tuple(map(batch.get, self._names)), None if into is None else dict(into)
         )
-        if into:
-            # So that autograd notices if it has saved one of them.
-            torch.autograd.graph.increment_version(list(into.values()))
+        mark_overwritten(into)
         uploaded = zip(self._names, tensors, strict=True)
         return {name: tensor for name, tensor in uploaded if name in batch}

@@ -354,7 +354,7 @@ class WeightStreamer:
         self._hold(None)
         self._open().evict()
 
-    def device_homes(self) -> list[torch.Tensor]:
+    def _device_homes(self) -> list[torch.Tensor]:
         """Views of the slots, and the kept tensors. `Runtime.saved_tensors` leaves them alone."""
         kept = [leaf for tensor in self._kept for leaf in _weights.leaves(tensor)]
         return [*self._slot_views(), *filter(_weights.is_dense, kept)]

@@ -45,6 +45,32 @@ def test_bad_configs_and_devices_are_named(device):
         ferry.Runtime(device="cuda:99")
 
 
+def test_a_zero_byte_does_not_cut_a_name_or_a_path_short(device, tmp_path):
+    rt = ferry.Runtime({"trace": {"path": tmp_path / "trace.json"}}, device)
+    kept = tmp_path / "kept"
+    kept.write_text("# unchanged")
+    rt.buffers.allocate("a", 1, torch.int32)
+    staging = rt.staging([ferry.Field("a", torch.int32, 1)])
+    one = torch.ones(1, dtype=torch.int32)
+    path, name = f"{kept}\0.json", "a\0b"
+    for call in (
+        lambda: ferry.Runtime(path, device),
+        lambda: rt.write_trace(path),
+        lambda: rt.write_profile(path),
+        lambda: rt.load_safetensors(path),
+        lambda: rt.scope(name).__enter__(),
+        lambda: rt.staging([ferry.Field(name, torch.int32, 1)]),
+        lambda: staging.upload({"a": one}, into={name: one.to(device)}),
+        lambda: rt.buffers.allocate(name, 1, torch.int32),
+        lambda: rt.buffers.get(name),
+        lambda: rt.buffers.remove(name),
+        lambda: rt.buffers.get_tensor([1], torch.int32, name),
+    ):
+        with pytest.raises(ferry.InvalidArgumentError, match="zero byte after"):
+            call()
+    assert kept.read_text() == "# unchanged"
+
+
 def test_statistics_traces_and_profiles(device, tmp_path):
     config = {"saved_tensors": {"device_budget": "0"}, "trace": {"path": tmp_path / "trace.json"}}
     rt = ferry.Runtime(config)

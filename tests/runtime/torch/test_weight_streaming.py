@@ -124,7 +124,7 @@ def test_a_checkpoint_of_several_frozen_blocks_finds_its_weights_in_place(rt, de
     weight, seen = model[0].norm.weight, []
     model[0].norm.register_forward_hook(lambda norm, *_: seen.append(norm.weight))
     assert torch.equal(run(lambda x: checkpoint(model, x, use_reentrant=False), x), run(plain, x))
-    assert seen[1].data_ptr() in {home.data_ptr() for home in streamer.device_homes()}
+    assert seen[1].data_ptr() in {home.data_ptr() for home in streamer._device_homes()}
     assert model[0].norm.weight is weight
 
 
