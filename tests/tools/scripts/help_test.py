@@ -11,6 +11,7 @@ import build_files
 ROOT = Path(build_files.__file__).resolve().parents[2]
 SCRIPTS = [
     ".ci/run",
+    "runtime/torch/install",
     "tests/consumers/run",
     "tools/scripts/environment",
     "tools/scripts/release_archive",
@@ -33,7 +34,7 @@ class HelpTest(unittest.TestCase):
         return result
 
     def test_help(self):
-        for script in [*SCRIPTS, "runtime/torch/install", "runtime/torch/run_tests"]:
+        for script in [*SCRIPTS, "runtime/torch/run_tests"]:
             with self.subTest(script):
                 result = self.run_script(script, "--help")
                 self.assertEqual((result.returncode, result.stderr), (0, ""))
