@@ -22,7 +22,7 @@ PACKAGE = "tests/fuzz"
 HOOKS = f"{PACKAGE}/coverage_hooks.cc"
 
 _MESSAGES = [
-    f"runtime/{name}.cc" for name in ["config", "files", "message_io", "spelling", "syntax", "utf8"]
+    f"runtime/{name}.cc" for name in ["config", "files", "message_*", "spelling", "syntax", "utf8"]
 ]
 _MESSAGES += ["memory/base/byte_size.cc", "memory/dtype.cc"]
 _PLANNING = [
