@@ -52,6 +52,8 @@ class Measurement:
     peak_allocated_bytes: int = 0
     peak_reserved_bytes: int = 0
     pinned_bytes: int = 0
+    # Ferry's own count, over every step: the first has no plan, and may move more.
+    peak_offloaded_bytes: int = 0
     time: float | None = None
     # The standard error of that median, were the noise Gaussian.
     time_error: float = 0.0
@@ -116,6 +118,7 @@ class Comparison:
         for number in range(warmup):
             if number == warmup - 1:
                 # Memory is that of the steady state: drop what the first steps left cached.
+                self.note_offloaded(variant, result)
                 self.reset_peaks(variant)
             # The varying lengths start again from the longest, which sets the peak.
             step = (number + 1) % warmup if number else 0
@@ -138,6 +141,11 @@ class Comparison:
         """Runs every length once. The first variant to meet one would pay to choose its kernels."""
         for number in range(1 + self.turns * RECIPES[self.workload.name].steps_per_turn):
             self.step(baseline, number)
+
+    def note_offloaded(self, variant: Variant, result: Measurement) -> None:
+        if variant.runtime:
+            peak = variant.runtime.stats()["saved_tensors"]["peak_host_bytes"]
+            result.peak_offloaded_bytes = max(result.peak_offloaded_bytes, peak)
 
     def reset_peaks(self, variant: Variant) -> None:
         if self.on_gpu:
@@ -170,6 +178,7 @@ class Comparison:
         if variant.runtime is None:
             return
         result.stats = variant.runtime.stats()
+        self.note_offloaded(variant, result)
         result.pinned_bytes = result.stats["pinned_pool"]["reserved_bytes"]
         with tempfile.TemporaryDirectory() as folder:
             path = Path(self.args.profiles or folder, f"{self.file_stem(variant.spec)}.pb")
@@ -247,12 +256,15 @@ def describe(result: Measurement) -> str:
             f"saved {result.saved:6.1%} (reserved {result.saved_reserved:6.1%})  "
             f"peak {result.peak_allocated_bytes / 1e9:5.2f} GB  "
         )
+    pinned = f"pinned {result.pinned_bytes / 1e9:5.2f} GB"
+    if result.peak_offloaded_bytes:
+        pinned += f" for {result.peak_offloaded_bytes / 1e9:5.2f} offloaded"
     verdict = {True: "equal", False: "GRADIENTS DIFFER", None: ""}[result.gradients_equal]
     return (
         f"  {result.variant:44s} {result.time:5.3f}x +-{result.time_error:5.3f} "
         f"{statistics.median(result.step_ms):7.1f} ms "
         f"(host {statistics.median(result.host_ms):5.1f}, first {result.warmup_ms[0]:5.0f})  "
-        f"{memory}pinned {result.pinned_bytes / 1e9:5.2f} GB  {verdict}"
+        f"{memory}{pinned}  {verdict}"
     )
 
 
