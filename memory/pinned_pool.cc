@@ -87,12 +87,6 @@ struct PinnedPool::State {
     return absl::OkStatus();
   }
 
-  // Grows towards `size` free bytes in any number of pieces.
-  absl::Status GrowTowards(Lock& lock, size_t size) {
-    return Grow(lock, internal::NextSlabSizeForPieces(
-                          size, free_bytes(), stats.reserved_bytes, room()));
-  }
-
   // Unpins the slabs that are wholly idle, and returns whether there were any.
   bool UnpinIdle(Lock& lock) {
     std::vector<std::unique_ptr<Slab>> unused;
@@ -295,7 +289,10 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
     if (padded - state.free_bytes() > state.room()) {
       return state.Exhausted(padded);
     }
-    FERRY_RETURN_IF_ERROR(state.GrowTowards(lock, padded));
+    FERRY_RETURN_IF_ERROR(state.Grow(
+        lock, internal::NextSlabSizeForPieces(padded, state.free_bytes(),
+                                              state.stats.reserved_bytes,
+                                              state.room())));
   }
   state.CountLive(padded);
   Scattered result;
@@ -317,7 +314,12 @@ absl::Status PinnedPool::KeepFree(size_t size) {
   FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
   State::Lock lock(state.mutex);
   while (state.free_bytes() < size && state.room() > 0) {
-    FERRY_RETURN_IF_ERROR(state.GrowTowards(lock, size));
+    // Not just the shortfall: slabs cut to fit one step's blocks would be of no
+    // use to slightly larger ones in the next.
+    const size_t room = state.room();
+    FERRY_RETURN_IF_ERROR(state.Grow(
+        lock, internal::NextSlabSize(std::min(size, room),
+                                     state.stats.reserved_bytes, room)));
   }
   return absl::OkStatus();
 }

@@ -83,7 +83,8 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   // and fails with kResourceExhausted if no free piece is large enough.
   absl::StatusOr<Scattered> TryAllocateForStreams(size_t size);
 
-  // Pins more if fewer than `size` bytes are free, as far as the limit allows.
+  // If fewer than `size` bytes are free, pins that many more in one piece, as
+  // far as the limit allows.
   absl::Status KeepFree(size_t size);
 
   // Unpins every slab that holds nothing live or in flight. Stalls the device.

@@ -147,6 +147,21 @@ TEST_F(PinnedPoolTest, KeepsBytesFreeAsFarAsTheLimitAllows) {
   EXPECT_EQ(pool->stats().peak_live_bytes, 2 * kMiB);
 }
 
+TEST_F(PinnedPoolTest, MemoryKeptFreeAlsoServesLargerBlocksLater) {
+  const auto pool = MakePool();
+  const auto step = [&](size_t count, size_t size) {
+    std::vector<PinnedPool::Scattered> blocks;
+    for (size_t i = 0; i < count; ++i) {
+      blocks.push_back(ValueOrDie(pool->AllocateForStreams(size)));
+      FERRY_ASSERT_OK(pool->KeepFree(40 * kMiB));
+    }
+  };
+  step(16, 11 * kMiB);
+  const size_t reserved = pool->stats().reserved_bytes;
+  step(14, 12 * kMiB);
+  EXPECT_EQ(pool->stats().reserved_bytes, reserved);
+}
+
 TEST_F(PinnedPoolTest, ReservesAtOnceWithinTheLimit) {
   EXPECT_EQ(ValueOrDie(PinnedPool::Create(shared_device(),
                                           {.limit = kGiB, .reserve = kMiB}))
