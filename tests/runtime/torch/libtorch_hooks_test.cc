@@ -1,5 +1,6 @@
 #include "ferry/runtime/torch/libtorch_hooks.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/randn.h>
 
@@ -35,11 +36,12 @@ class LibTorchHooksTest : public ::testing::TestWithParam<size_t> {
     return FerrySavedTensorsCounts(Policy(runtime_).get());
   }
 
-  const at::Tensor input_ = at::randn({256, 64});
-  const at::Tensor weight_ = at::randn({64, 64}).requires_grad_();
+  const at::Device device_ = at::hasCUDA() ? at::kCUDA : at::kCPU;
+  const at::Tensor input_ = at::randn({256, 64}, device_);
+  const at::Tensor weight_ = at::randn({64, 64}, device_).requires_grad_();
   const std::shared_ptr<TorchRuntime> runtime_ = TorchRuntime::Create(
       "saved_tensors { device_budget: '" + std::to_string(GetParam()) + "' }",
-      at::kCPU);
+      device_);
 };
 
 TEST_P(LibTorchHooksTest, GradientsAreIdenticalAndTheBudgetHolds) {
