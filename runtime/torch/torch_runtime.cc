@@ -72,12 +72,18 @@ std::optional<int> CudaIndexOf(c10::Device device) {
         FERRY_INVALID_ARGUMENT,
         R"(Ferry runs on "cuda" and "cpu", not on ")" + device.str() + '"');
   }
-  if (!device.has_index()) {
-    device = c10::impl::hasDeviceGuardImpl(c10::kCUDA)
-                 ? c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice()
-                 : ToDevice(0);
+  const c10::impl::DeviceGuardImplInterface* cuda =
+      c10::impl::hasDeviceGuardImpl(c10::kCUDA)
+          ? c10::impl::getDeviceGuardImpl(c10::kCUDA)
+          : nullptr;
+  const int count = cuda == nullptr ? 0 : cuda->deviceCount();
+  if (count > 0 && device.index() >= count) {
+    throw Error(FERRY_INVALID_ARGUMENT,
+                "there is no " + device.str() + "; PyTorch sees " +
+                    std::to_string(count) + (count == 1 ? " GPU" : " GPUs"));
   }
-  CurrentCudaStream(device.index());  // Throws if PyTorch has no such device.
+  if (!device.has_index()) device = count > 0 ? cuda->getDevice() : ToDevice(0);
+  CurrentCudaStream(device.index());  // Throws if PyTorch has no GPU.
   return device.index();
 }
 
