@@ -16,8 +16,10 @@
 namespace ferry::pytorch {
 namespace {
 
+using torch::autograd::edge_list;
 using torch::autograd::Engine;
 using torch::autograd::SavedVariableHooks;
+using torch::autograd::variable_list;
 
 // That of this thread's innermost guard.
 thread_local Saver* active_saver = nullptr;
@@ -34,6 +36,8 @@ class Hooks final : public SavedVariableHooks {
   std::unique_ptr<Saved> saved_;
 };
 
+// Supplies the hooks, and leaves running a graph to the base engine: LibTorch
+// starts worker threads once a process, and that engine may have them already.
 class HookedEngine final : public Engine {
  public:
   static Engine& Get() {
@@ -45,6 +49,14 @@ class HookedEngine final : public Engine {
       override {
     if (active_saver == nullptr) return nullptr;
     return std::make_unique<Hooks>();
+  }
+
+  variable_list execute(const edge_list& roots, const variable_list& inputs,
+                        bool keep_graph, bool create_graph,
+                        bool accumulate_grad,
+                        const edge_list& outputs) override {
+    return get_base_engine().execute(roots, inputs, keep_graph, create_graph,
+                                     accumulate_grad, outputs);
   }
 };
 

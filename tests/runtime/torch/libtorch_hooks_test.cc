@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/randn.h>
 
 #include <cstddef>
@@ -93,6 +94,28 @@ TEST_P(LibTorchHooksTest, AnInPlaceChangeThrows) {
   a.add_(1);
   EXPECT_THAT([&] { loss.backward(); },
               ThrowsMessage<std::exception>(HasSubstr("inplace operation")));
+}
+
+// Runs `depth` backward passes, each inside the one before, and counts them.
+int NestedBackward(int depth) {
+  const at::AutoGradMode with_gradients(true);
+  const at::Tensor x = at::randn({4}).requires_grad_();
+  int count = 0;
+  x.register_hook([&](const at::Tensor& /*gradient*/) {
+    count = 1 + (depth > 1 ? NestedBackward(depth - 1) : 0);
+  });
+  x.sin().sum().backward();
+  return count;
+}
+
+// LibTorch sets up its threads once a process, for the engine that runs first.
+// A GPU needs them, and so does deep nesting. This test runs before any guard.
+TEST(TorchRuntimeTest, TheFirstGuardMayComeAfterABackwardPass) {
+  EXPECT_EQ(NestedBackward(1), 1);
+  {
+    const SavedTensorsGuard guard(TorchRuntime::Create("", at::kCPU));
+  }
+  EXPECT_EQ(NestedBackward(70), 70);
 }
 
 TEST(TorchRuntimeTest, NamesABadDeviceOrFile) {
