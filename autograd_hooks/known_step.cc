@@ -67,7 +67,10 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
                     now.placement == before.placement &&
                     now.span_size == before.span_size;
   }
-  if (!same_sizes && timed) count_at_resize_ = count_;
+  if (!same_sizes) {
+    if (settled()) plan_ = nullptr;  // Its recipes are open to choice again.
+    count_at_resize_ = count_;
+  }
   if (same_sizes ? !same_details : timed) Adopt(seen);
 }
 
@@ -110,14 +113,16 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
   const bool all_recipes = count_ < kStepsToLearnRecipes;
   PlannerHints hints;
   if (all_recipes) hints.recipes.assign(recipe_nanos_.size(), true);
+  if (settled()) hints.recipes = active_recipes_;
   if (plan_ == nullptr || (planned_with_all_recipes_ && !all_recipes)) {
-    plan_ =
-        MakePlan(Profile(rates), options,
-                 settled() ? PlannerHints{.recipes = active_recipes_} : hints);
+    plan_ = MakePlan(Profile(rates), options, hints);
     active_recipes_ = plan_->active_recipes;
+    fixed_recipes_ = hints.recipes;
     planned_with_all_recipes_ = all_recipes && !recipe_nanos_.empty();
   }
   if (scale == 1) return plan_;
+  // An effort is a share of the choices that its plan had.
+  hints.recipes = fixed_recipes_;
   // With nothing taken at the profile's sizes there is no effort to go by.
   if (plan_->effort > 0) hints.effort = plan_->effort;
   return MakePlan(Profile(rates, scale), options, hints);

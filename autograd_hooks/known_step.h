@@ -74,6 +74,7 @@ class KnownStep {
   std::vector<double> coded_fractions_;  // 0 where not known.
   std::shared_ptr<const Plan> plan_;     // For scale 1; null if out of date.
   std::vector<bool> active_recipes_;     // In the last plan for scale 1.
+  std::vector<bool> fixed_recipes_;      // The hint that it was made with.
   bool planned_with_all_recipes_ = false;
 };
 

@@ -65,9 +65,7 @@ struct RecipeHandle {
 // trainer's tensors into entries for the scheduler, under one lock.
 class Policy : public std::enable_shared_from_this<Policy> {
  public:
-  // `size_words` is for the Observer.
-  Policy(TransferEngine& engine, SavedTensorOptions options,
-         Storage size_words);
+  Policy(TransferEngine& engine, SavedTensorOptions options);
 
   absl::StatusOr<std::shared_ptr<SavedView>> Pack(Savable savable,
                                                   Stream& stream);

@@ -9,26 +9,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "ferry/autograd_hooks/observer.h"
 #include "ferry/autograd_hooks/policy.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {
-namespace {
-
-// The observer can do without, so it takes nothing from a pool that is tight.
-absl::StatusOr<Storage> SizeWordsFor(const SavedTensorOptions& options,
-                                     PinnedPool& pool) {
-  constexpr size_t kSize = internal::Observer::kSizeWordBytes;
-  const PinnedPool::Stats stats = pool.stats();
-  if (options.compression == Compression::kOff ||
-      stats.limit_bytes - stats.live_bytes < 64 * kSize) {
-    return Storage();
-  }
-  return pool.Allocate(kSize);
-}
-
-}  // namespace
 
 absl::Status Recipe::Produces(size_t index, Savable output) const {
   if (handle_ == nullptr) {
@@ -53,11 +37,8 @@ absl::StatusOr<std::unique_ptr<SavedTensors>> SavedTensors::Create(
           "] has no tag; give a pattern such as \"attention\" or \"*\""));
     }
   }
-  FERRY_ASSIGN_OR_RETURN(Storage size_words,
-                         SizeWordsFor(options, engine.pinned_pool()));
   return std::unique_ptr<SavedTensors>(
-      new SavedTensors(std::make_shared<internal::Policy>(
-          engine, options, std::move(size_words))));
+      new SavedTensors(std::make_shared<internal::Policy>(engine, options)));
 }
 
 SavedTensors::SavedTensors(std::shared_ptr<internal::Policy> policy)

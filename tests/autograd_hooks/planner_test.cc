@@ -185,6 +185,15 @@ TEST(PlannerTest, UsesCheapRecipesAndNotDearOnes) {
     }
     EXPECT_EQ(time_recipes(50'000'000, 50'000) == plan->active_recipes,
               steps == 200);
+    if (steps < 200) continue;
+    // Another length keeps them too, and starts the count again.
+    EXPECT_EQ(kind.PlanFor(1.01, profile.rates, Keeping(18))->active_recipes,
+              plan->active_recipes);
+    EXPECT_TRUE(kind.settled());
+    StepProfile longer = profile;
+    longer.items[0].size += 256;
+    kind.Repeat(longer, /*timed=*/false);
+    EXPECT_FALSE(kind.settled());
   }
 }
 
