@@ -113,10 +113,11 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   const Storage& spill = host.pieces.front();
   FERRY_ASSIGN_OR_RETURN(Storage primary,
                          engine_.allocator().Allocate(capacity, *stream_));
+  FERRY_ASSIGN_OR_RETURN(Tensor coded_size,
+                         observer_.NextSizeWord(spill, host.after));
   FERRY_RETURN_IF_ERROR(stream_->WaitFor(host.after));
   const PlainRange plain{&payload.bytes, payload.span_at, entry.span_size,
                          entry.dtype};
-  FERRY_ASSIGN_OR_RETURN(Tensor coded_size, observer_.NextSizeWord(spill));
   const auto encode = [&] {
     return codec_.Encode(plain, primary, spill, *stream_, coded_size);
   };

@@ -41,7 +41,7 @@ absl::StatusOr<std::shared_ptr<SharedBlock>> HostCopyAllocator::BlockWithRoom(
   // One long-lived copy keeps its whole block, so sharing stops well before the
   // limit.
   const PinnedPool::Stats stats = pool_.stats();
-  if (stats.live_bytes + 16 * kSharedBlockSize > stats.limit_bytes / 2) {
+  if (stats.live_bytes + 4 * kSharedBlockSize > stats.limit_bytes / 8) {
     return nullptr;
   }
   absl::StatusOr<PinnedPool::Scattered> free =

@@ -21,14 +21,12 @@ constexpr size_t kMaxTimedCalls = 8192;
 // A longer gap is a pause, such as a debugger's, and not compute.
 constexpr int64_t kMaxGapNanos = 60'000'000'000;
 
+constexpr size_t kWordsAtOnce = 512;
+
 }  // namespace
 
 void Observer::BeginStep(bool timed) {
-  if (steps_.size() == kMaxSteps) return;
-  const size_t half = steps_.empty() ? 0 : 1 - steps_.back().half;
-  Step& step = steps_.emplace_back();
-  step.timed = timed;
-  step.half = half;
+  if (steps_.size() < kMaxSteps) steps_.emplace_back().timed = timed;
 }
 
 void Observer::EndStep(const std::shared_ptr<KnownStep>& kind) {
@@ -65,14 +63,32 @@ void Observer::AddCoding(Coding coding) {
   steps_.back().codings.push_back(std::move(coding));
 }
 
-absl::StatusOr<Tensor> Observer::NextSizeWord(const Storage& spill) {
-  const size_t words = size_words_.size() / sizeof(uint64_t) / kMaxSteps;
-  if (!observing() || steps_.back().words_used == words) {
+absl::StatusOr<Tensor> Observer::NextSizeWord(const Storage& spill,
+                                              FenceSet& after) {
+  if (observing() && steps_.back().words_left == 0) {
+    FERRY_RETURN_IF_ERROR(TakeWords(steps_.back()));
+  }
+  if (!observing() || steps_.back().words_left == 0) {
     return Tensor::View(spill, DType::kUInt64, {});
   }
   Step& step = steps_.back();
-  const size_t word = step.half * words + step.words_used++;
-  return Tensor::View(size_words_, DType::kUInt64, {}, word * sizeof(uint64_t));
+  after.Merge(step.words.after);
+  return Tensor::View(step.words.pieces.front(), DType::kUInt64, {},
+                      --step.words_left * sizeof(uint64_t));
+}
+
+absl::Status Observer::TakeWords(Step& step) {
+  constexpr size_t kSize = kWordsAtOnce * sizeof(uint64_t);
+  const PinnedPool::Stats stats = pool_.stats();
+  if (stats.limit_bytes - stats.live_bytes < 256 * kSize) {
+    return absl::OkStatus();
+  }
+  absl::StatusOr<PinnedPool::Scattered> words =
+      pool_.TryAllocateForStreams(kSize);
+  if (absl::IsResourceExhausted(words.status())) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(step.words, std::move(words));
+  step.words_left = kWordsAtOnce;
+  return absl::OkStatus();
 }
 
 absl::Status Observer::Collect() {

@@ -6,15 +6,14 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/known_step.h"
-#include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/dtype.h"
+#include "ferry/memory/pinned_pool.h"
 #include "ferry/memory/storage.h"
 #include "ferry/memory/tensor.h"
 
@@ -40,11 +39,7 @@ class Observer {
     Fence done;
   };
 
-  // The pinned memory that the constructor can use.
-  static constexpr size_t kSizeWordBytes = 32 * kKiB;
-
-  // `size_words` is kSizeWordBytes of idle pinned memory, or empty.
-  explicit Observer(Storage size_words) : size_words_(std::move(size_words)) {}
+  explicit Observer(PinnedPool& pool) : pool_(pool) {}
 
   // A host that is far ahead of the device skips observing some steps.
   void BeginStep(bool timed);
@@ -60,10 +55,11 @@ class Observer {
   void AddRecipeRun(Interval run);
   void AddCoding(Coding coding);
 
-  // Where the next coding should leave its size. That is a word of the
-  // observer's own while they last, so that a host that runs ahead does not
-  // keep the spills of earlier steps pinned; otherwise the head of `spill`.
-  absl::StatusOr<Tensor> NextSizeWord(const Storage& spill);
+  // Where the next coding should leave its size, after the fences that this
+  // adds to `after`. That is a word of the observer's own if the pool can spare
+  // them, so that a host that runs ahead does not keep the spills of earlier
+  // steps pinned; otherwise the head of `spill`.
+  absl::StatusOr<Tensor> NextSizeWord(const Storage& spill, FenceSet& after);
 
   // Reads whatever has finished.
   absl::Status Collect();
@@ -82,8 +78,8 @@ class Observer {
   struct Step {
     bool timed = false;
     bool ended = false;
-    size_t half = 0;  // Of `size_words_`.
-    size_t words_used = 0;
+    PinnedPool::Scattered words;
+    size_t words_left = 0;
     std::weak_ptr<KnownStep> kind;
     std::vector<Interval> calls;
     std::vector<Interval> recipe_runs;
@@ -93,10 +89,11 @@ class Observer {
   };
 
   bool observing() const { return !steps_.empty() && !steps_.back().ended; }
+  absl::Status TakeWords(Step& step);
   absl::Status ReadCodings(Step& step);
   static absl::Status ReadTimes(Step& step);
 
-  const Storage size_words_;
+  PinnedPool& pool_;
   std::deque<Step> steps_;
   std::array<double, kDTypeCount> recent_fractions_ = {};
   uint64_t spilled_bytes_ = 0;

@@ -72,12 +72,11 @@ absl::Status Policy::Call::EndTiming() {
   return absl::OkStatus();
 }
 
-Policy::Policy(TransferEngine& engine, SavedTensorOptions options,
-               Storage size_words)
+Policy::Policy(TransferEngine& engine, SavedTensorOptions options)
     : engine_(engine.shared_from_this()),
       options_(std::move(options)),
       scopes_(options_.rules),
-      observer_(std::move(size_words)),
+      observer_(engine.pinned_pool()),
       mover_(engine, observer_, options_.compression),
       scheduler_(mover_, options_.device_budget),
       learner_(engine, options_, observer_, mover_, scheduler_) {}

@@ -125,6 +125,8 @@ FerryError* FerryRuntimeFlush(FerryRuntime* runtime) {
 
 FerryError* FerryRuntimeTrim(FerryRuntime* runtime) {
   ferry::TransferEngine& engine = runtime->runtime->engine();
+  // This has the policy read, and so let go of, what finished steps measured.
+  runtime->runtime->saved_tensors().stats();
   const absl::Status status = engine.pinned_pool().Trim();
   return ToError(status.ok() ? engine.device().TrimMemory() : status);
 }

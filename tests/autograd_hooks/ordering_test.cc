@@ -154,11 +154,20 @@ TEST_F(OrderingTest, AHostAheadKeepsNoSpillsOfEarlierSteps) {
   toy.Step(16, 64 * kKiB);
   const PinnedPool::Stats first = toy.engine().pinned_pool().stats();
   EXPECT_GT(toy.stats().codec_input_bytes, 0);
-  EXPECT_LE(first.live_bytes, 32 * kKiB);
+  EXPECT_LE(first.live_bytes, 4 * kKiB);
   for (int step = 0; step < 3; ++step) toy.Step(16, 64 * kKiB);
   EXPECT_LE(toy.engine().pinned_pool().stats().peak_live_bytes,
             first.peak_live_bytes + 64 * kKiB);
   sim()->Resume(stream());
+}
+
+TEST_F(OrderingTest, AnIdlePolicyHoldsNoPinnedMemory) {
+  ToyTrainer toy(stream(), Budget(256 * kKiB, Compression::kLossless));
+  toy.Step(16, 64 * kKiB);
+  FERRY_ASSERT_OK(device().SynchronizeAll());
+  EXPECT_GT(toy.stats().codec_input_bytes, 0);
+  FERRY_ASSERT_OK(toy.engine().pinned_pool().Trim());
+  EXPECT_EQ(toy.engine().pinned_pool().stats().reserved_bytes, 0);
 }
 
 // Where coding pays even for small storages.
