@@ -67,6 +67,20 @@ py::object ToPython(const TorchRuntime& runtime, const FerryTensor* tensor,
   return ToPython(runtime.ToTorch(tensor, dtype));
 }
 
+py::object ToPythonWithin(const at::TensorBase& whole,
+                          const FerryTensor* part) {
+  FerryTensorInfo info;
+  FerryTensorDescribe(part, &info);
+  const int64_t bytes = static_cast<const char*>(info.base) + info.offset -
+                        static_cast<const char*>(whole.storage().data());
+  at::TensorBase result = whole.tensor_data();
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(
+      c10::IntArrayRef(info.layout.shape, info.layout.rank),
+      c10::IntArrayRef(info.layout.strides, info.layout.rank),
+      bytes / whole.element_size());
+  return ToPython(std::move(result));
+}
+
 bool IsParameter(const at::TensorBase& tensor) {
   PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
   return object != nullptr &&

@@ -80,6 +80,10 @@ py::object ToPython(at::TensorBase tensor);
 py::object ToPython(const TorchRuntime& runtime, const FerryTensor* tensor,
                     std::optional<c10::ScalarType> dtype = {});
 
+// `part`, which lies within `whole`, as a tensor with the storage and version
+// counter of `whole`. To autograd it is not a view.
+py::object ToPythonWithin(const at::TensorBase& whole, const FerryTensor* part);
+
 // Whether `tensor` is an nn.Parameter.
 bool IsParameter(const at::TensorBase& tensor);
 

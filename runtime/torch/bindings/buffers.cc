@@ -78,16 +78,19 @@ struct Buffer {
                           ToPython(*runtime, data.get(), dtype));
   }
 
+  // Runs `call`, which gives a new view, and returns the view's tensor.
   template <typename Call>
-  py::object View(const Call& call) const {
-    return Fetch(*runtime, dtype, [&](FerryTensor** out) {
+  static TensorHandle View(const Call& call) {
+    FerryTensor* tensor = nullptr;
+    CheckWithoutGil([&] {
       FerryBufferView* view = nullptr;
       if (FerryError* error = call(&view)) return error;
-      return FerryBufferViewTensor(ViewHandle(view).get(), out);
+      return FerryBufferViewTensor(ViewHandle(view).get(), &tensor);
     });
+    return TensorHandle(tensor);
   }
 
-  py::object Allocate(py::handle extents) const {
+  TensorHandle Next(py::handle extents) const {
     const std::vector<int64_t> shape = UnpackShape(extents);
     FerryStream* stream = runtime->CurrentStream();
     return View([&](FerryBufferView** out) {
@@ -96,10 +99,21 @@ struct Buffer {
     });
   }
 
+  py::object Allocate(py::handle extents) const {
+    return ToPython(*runtime, Next(extents).get(), dtype);
+  }
+
+  // `whole` is a tensor over all of the buffer.
+  py::object AllocateWithin(py::handle whole, py::handle extents) const {
+    const at::TensorBase& tensor = Unpack(whole);
+    return ToPythonWithin(tensor, Next(extents).get());
+  }
+
   py::object GetData() const {
-    return View([&](FerryBufferView** out) {
+    const TensorHandle used = View([&](FerryBufferView** out) {
       return FerryBufferGetData(handle.get(), out);
     });
+    return ToPython(*runtime, used.get(), dtype);
   }
 
   void RecordStream(py::handle stream) const {
@@ -262,6 +276,7 @@ void BindBuffers(py::module_& module) {
       .def_static("find", &Buffer::Find)
       .def("describe", &Buffer::Describe)
       .def("allocate", &Buffer::Allocate)
+      .def("allocate_within", &Buffer::AllocateWithin)
       .def("get_data", &Buffer::GetData)
       .def("record_stream", &Buffer::RecordStream)
       .def("reset", &Buffer::Reset)

@@ -54,8 +54,11 @@ class MemoryBuffer:
             with torch.inference_mode(False):
                 return self.allocate(shape)
         with self._lock:
-            view = self._native.allocate((shape,) if isinstance(shape, int) else shape)
-            self._counters.append(view.detach())
+            return self._next_view((shape,) if isinstance(shape, int) else shape)
+
+    def _next_view(self, shape: Sequence[int]) -> torch.Tensor:
+        view = self._native.allocate(shape)
+        self._counters.append(view.detach())
         return view
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:

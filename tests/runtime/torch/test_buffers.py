@@ -206,6 +206,35 @@ def test_compat_notices_a_saved_view_changed_through_get_data(device):
         loss.backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64, torch.complex128])
+@pytest.mark.parametrize("inference", [False, True])
+def test_compat_views_lie_end_to_end_until_a_reset(device, dtype, inference):
+    buffer = compat.MemoryBuffer("parts", 12, dtype, False)
+    shapes = [(0,), (), (2, 3), (4, 0), (5,), (0, 2)]
+    sources = [torch.randint(2, shape, device=device).to(dtype) for shape in shapes]
+    with torch.inference_mode(inference):
+        views = [buffer.add(source) for source in sources]
+    assert [view.storage_offset() for view in views if view.numel()] == [0, 1, 7]
+    for view, source in zip(views, sources, strict=True):
+        assert torch.equal(view, source)
+        assert (view.dtype, view.is_contiguous(), view.is_inference()) == (dtype, True, False)
+        assert 0 <= view.storage_offset() <= buffer.numel
+    assert torch.equal(buffer.data, torch.cat([source.flatten() for source in sources]))
+    buffer.reset()
+    assert all(buffer.is_stale(view) for view in views)
+    assert not buffer.is_stale(buffer.add(sources[2]))
+
+
+def test_gradients_flow_through_a_compat_view_alone(device):
+    buffer = compat.MemoryBuffer("gradients", 8, torch.float32, False)
+    x = torch.randn(4, device=device, requires_grad=True)
+    view = buffer.add(x)
+    assert not buffer.add(torch.ones(2, device=device)).requires_grad
+    assert not buffer.get_data().requires_grad
+    (3 * view).sum().backward()
+    assert x.grad.tolist() == [3] * 4
+
+
 def test_compat_ring_skips_no_buffer():
     ring = compat.RingMemBuffer("ring", 2, 4, torch.float32, False)
     assert compat.get_mem_buff("ring 1") is ring.buffers[1]

@@ -71,14 +71,9 @@ class MemoryBuffer(_buffers.MemoryBuffer):
     def in_use_value(self) -> float:
         return float(round(self.average_usage() * self.total_value)) if self._samples else 0.0
 
-    def allocate(self, shape: int | Sequence[int]) -> torch.Tensor:
-        """A view that shares one version counter with the others and with `get_data()`."""
-        view = super().allocate(shape)
-        if view.numel() == 0:
-            return view
-        whole = self._counters[0]
-        start = (view.data_ptr() - whole.data_ptr()) // whole.element_size()
-        return whole[start : start + view.numel()].view(view.shape).detach()
+    def _next_view(self, shape: Sequence[int]) -> torch.Tensor:
+        # As in the original, all views and `get_data()` share one version counter.
+        return self._native.allocate_within(self._counters[0], shape)
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
         try:
