@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 # Makes the call to be timed from the module that implements it.
-_Maker = Callable[[Any, torch.device], Callable[[], object]]
+Maker = Callable[[Any, torch.device], Callable[[], object]]
 
 
-def upload(tokens: int) -> _Maker:
+def upload(tokens: int) -> Maker:
     def make(module: Any, device: torch.device) -> Callable[[], object]:
         staging = module.PinnedBatchStaging(tokens, 128, device)
         batch = (
@@ -32,7 +32,7 @@ def upload(tokens: int) -> _Maker:
     return make
 
 
-def handler_step(count: int) -> _Maker:
+def handler_step(count: int) -> Maker:
     def make(module: Any, device: torch.device) -> Callable[[], object]:
         values = {str(i): torch.randn(16, device=device) for i in range(count)}
         handler = module.DelayedDeviceHostHandler(
@@ -52,7 +52,7 @@ def pack_and_unpack(module: Any, device: torch.device) -> Callable[[], object]:
 
 
 # A name, a module, a maker, and the calls between two synchronisations.
-_CASES: list[tuple[str, str, _Maker, int]] = [
+_CASES: list[tuple[str, str, Maker, int]] = [
     ("PinnedBatchStaging.upload, 1,024 tokens", "pinned_staging", upload(1024), 8),
     ("PinnedBatchStaging.upload, 49,152 tokens", "pinned_staging", upload(49152), 8),
     ("DelayedDeviceHostHandler.step, 1 tensor", "future_tensors", handler_step(1), 1),

@@ -1,5 +1,5 @@
 // The host's time for one call, beside plain CUDA copies of the same bytes.
-// compare_originals.py sets these figures beside the Python originals'.
+// cpp_calls_benchmark.py sets these figures beside the Python originals'.
 
 #include <cuda_runtime_api.h>
 
