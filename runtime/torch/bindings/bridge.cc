@@ -67,18 +67,16 @@ py::object ToPython(const TorchRuntime& runtime, const FerryTensor* tensor,
   return ToPython(runtime.ToTorch(tensor, dtype));
 }
 
-py::object ToPythonWithin(const at::TensorBase& whole,
-                          const FerryTensor* part) {
-  FerryTensorInfo info;
-  FerryTensorDescribe(part, &info);
-  const int64_t bytes = static_cast<const char*>(info.base) + info.offset -
-                        static_cast<const char*>(whole.storage().data());
-  at::TensorBase result = whole.tensor_data();
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(
-      c10::IntArrayRef(info.layout.shape, info.layout.rank),
-      c10::IntArrayRef(info.layout.strides, info.layout.rank),
-      bytes / whole.element_size());
-  return ToPython(std::move(result));
+bool FitsItsStorage(const at::TensorBase& tensor) {
+  return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <=
+         tensor.storage().nbytes();
+}
+
+bool ShareVersion(const at::TensorBase& part, const at::TensorBase& whole) {
+  if (!part.is_alias_of(whole)) return false;
+  part.unsafeGetTensorImpl()->set_version_counter(
+      whole.unsafeGetTensorImpl()->version_counter());
+  return true;
 }
 
 bool IsParameter(const at::TensorBase& tensor) {

@@ -80,9 +80,13 @@ py::object ToPython(at::TensorBase tensor);
 py::object ToPython(const TorchRuntime& runtime, const FerryTensor* tensor,
                     std::optional<c10::ScalarType> dtype = {});
 
-// `part`, which lies within `whole`, as a tensor with the storage and version
-// counter of `whole`. To autograd it is not a view.
-py::object ToPythonWithin(const at::TensorBase& whole, const FerryTensor* part);
+// Whether the storage of a dense `tensor` is long enough to hold it.
+bool FitsItsStorage(const at::TensorBase& tensor);
+
+// Gives `part` the version counter of `whole`, if they have one storage. To
+// autograd it is still not a view.
+[[nodiscard]] bool ShareVersion(const at::TensorBase& part,
+                                const at::TensorBase& whole);
 
 // Whether `tensor` is an nn.Parameter.
 bool IsParameter(const at::TensorBase& tensor);

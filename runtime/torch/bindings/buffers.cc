@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "ferry/runtime/c_api/base.h"
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/bindings/bridge.h"
 
@@ -78,42 +79,44 @@ struct Buffer {
                           ToPython(*runtime, data.get(), dtype));
   }
 
-  // Runs `call`, which gives a new view, and returns the view's tensor.
   template <typename Call>
-  static TensorHandle View(const Call& call) {
-    FerryTensor* tensor = nullptr;
-    CheckWithoutGil([&] {
+  py::object View(const Call& call) const {
+    return Fetch(*runtime, dtype, [&](FerryTensor** out) {
       FerryBufferView* view = nullptr;
       if (FerryError* error = call(&view)) return error;
-      return FerryBufferViewTensor(ViewHandle(view).get(), &tensor);
-    });
-    return TensorHandle(tensor);
-  }
-
-  TensorHandle Next(py::handle extents) const {
-    const std::vector<int64_t> shape = UnpackShape(extents);
-    FerryStream* stream = runtime->CurrentStream();
-    return View([&](FerryBufferView** out) {
-      return FerryBufferAllocate(handle.get(), shape.data(), shape.size(),
-                                 stream, out);
+      return FerryBufferViewTensor(ViewHandle(view).get(), out);
     });
   }
 
   py::object Allocate(py::handle extents) const {
-    return ToPython(*runtime, Next(extents).get(), dtype);
+    const std::vector<int64_t> shape = UnpackShape(extents);
+    FerryStream* stream = runtime->CurrentStream();
+    py::object view = View([&](FerryBufferView** out) {
+      return FerryBufferAllocate(handle.get(), shape.data(), shape.size(),
+                                 stream, out);
+    });
+    if (!FitsItsStorage(Unpack(view))) RefuseData("shrunk or freed");
+    return view;
   }
 
-  // `whole` is a tensor over all of the buffer.
+  // The same, with the version counter of `whole`, which is the buffer's data.
   py::object AllocateWithin(py::handle whole, py::handle extents) const {
-    const at::TensorBase& tensor = Unpack(whole);
-    return ToPythonWithin(tensor, Next(extents).get());
+    py::object view = Allocate(extents);
+    if (!ShareVersion(Unpack(view), Unpack(whole))) RefuseData("replaced");
+    return view;
+  }
+
+  [[noreturn]] void RefuseData(const std::string& change) const {
+    const std::string name = FerryBufferGetOptions(handle.get()).name;
+    throw Error(FERRY_FAILED_PRECONDITION, "the data of buffer \"" + name +
+                                               "\" has been " + change +
+                                               "; make a new buffer");
   }
 
   py::object GetData() const {
-    const TensorHandle used = View([&](FerryBufferView** out) {
+    return View([&](FerryBufferView** out) {
       return FerryBufferGetData(handle.get(), out);
     });
-    return ToPython(*runtime, used.get(), dtype);
   }
 
   void RecordStream(py::handle stream) const {

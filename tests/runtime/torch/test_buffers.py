@@ -235,6 +235,32 @@ def test_gradients_flow_through_a_compat_view_alone(device):
     assert x.grad.tolist() == [3] * 4
 
 
+def test_compat_views_follow_data_that_has_grown(device):
+    buffer = compat.MemoryBuffer("grown", 8, torch.float32, False)
+    buffer.add(torch.zeros(2, device=device))
+    buffer.data.resize_(1 << 20)
+    assert buffer.add(torch.ones(3, device=device)).storage_offset() == 2
+    assert buffer.get_data().tolist() == [0, 0, 1, 1, 1]
+
+
+def test_a_buffer_whose_data_was_freed_refuses_a_view(rt, device):
+    for buffer in (
+        rt.buffers.allocate("freed", 8, torch.float32),
+        compat.MemoryBuffer("freed", 8, torch.float32, False),
+    ):
+        buffer.data.untyped_storage().resize_(0)
+        with pytest.raises(ferry.Error, match='"freed" has been shrunk or freed'):
+            buffer.add(torch.ones(4, device=device))
+
+
+def test_a_compat_buffer_whose_data_was_replaced_refuses_a_view(device):
+    buffer = compat.MemoryBuffer("swapped", 8, torch.float32, False)
+    buffer.data = torch.zeros(8, device=device)
+    buffer.reset()
+    with pytest.raises(ferry.Error, match='"swapped" has been replaced'):
+        buffer.add(torch.ones(4, device=device))
+
+
 def test_compat_ring_skips_no_buffer():
     ring = compat.RingMemBuffer("ring", 2, 4, torch.float32, False)
     assert compat.get_mem_buff("ring 1") is ring.buffers[1]
