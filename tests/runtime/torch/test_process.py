@@ -8,9 +8,12 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, python_command, run
+
+import ferry
 
 BUSY = """
         import gc, os, sys, threading
@@ -108,6 +111,13 @@ def test_a_forked_worker_may_drop_all_it_inherited_and_is_refused_its_use(tmp_pa
         assert torch.equal(inherited[1].wait(), inherited[2])
     """
     run(python_command(BUSY + source), TRACE=str(tmp_path / "trace.json"))
+
+
+def test_the_package_prefers_its_own_libraries_to_those_where_it_was_built():
+    folder = Path(ferry.__file__).with_name("lib").resolve()
+    listing = run(["env", "-u", "LD_LIBRARY_PATH", "ldd", folder / "libferry.so"])
+    paths = re.findall(r"libabsl\S+ => (.*) \(0x", listing)
+    assert {Path(path).parent.resolve() for path in paths} == {folder}
 
 
 def test_the_example_trains():
