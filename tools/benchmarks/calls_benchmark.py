@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib
 import json
 import statistics
@@ -14,11 +15,31 @@ from typing import Any
 
 import torch
 
-# Makes the call to be timed from the module that implements it.
-Maker = Callable[[Any, torch.device], Callable[[], object]]
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    # Its name among the originals, and in ferry.compat.
+    module: str
+    # Makes the call to be timed from the module that implements it.
+    make: Callable[[Any, torch.device], Callable[[], object]]
+    # The calls between two synchronisations.
+    burst: int
+
+    def timer(self, package: str, device: torch.device) -> Callable[[], float]:
+        """Returns a function that runs one burst and gives the microseconds of each call."""
+        call = self.make(importlib.import_module(package + self.module), device)
+
+        def microseconds() -> float:
+            torch.get_device_module(device).synchronize()
+            start = time.perf_counter()
+            for _ in range(self.burst):
+                call()
+            return (time.perf_counter() - start) / self.burst * 1e6
+
+        return microseconds
 
 
-def upload(tokens: int) -> Maker:
+def upload(tokens: int) -> Case:
     def make(module: Any, device: torch.device) -> Callable[[], object]:
         staging = module.PinnedBatchStaging(tokens, 128, device)
         batch = (
@@ -29,10 +50,10 @@ def upload(tokens: int) -> Maker:
         )
         return lambda: staging.upload(*batch)
 
-    return make
+    return Case("pinned_staging", make, burst=8)
 
 
-def handler_step(count: int) -> Maker:
+def handler_step(count: int) -> Case:
     def make(module: Any, device: torch.device) -> Callable[[], object]:
         values = {str(i): torch.randn(16, device=device) for i in range(count)}
         handler = module.DelayedDeviceHostHandler(
@@ -42,32 +63,26 @@ def handler_step(count: int) -> Maker:
             compute_on_device=lambda: values, postprocess_on_host=lambda _: None
         )
 
-    return make
+    return Case("future_tensors", make, burst=1)
 
 
-def pack_and_unpack(module: Any, device: torch.device) -> Callable[[], object]:
-    hooks = module.AsyncSavedTensors()
-    tensor = torch.randn(1024, device=device)
-    return lambda: hooks.unpack_hook(hooks.pack_hook(tensor))
+def pack_and_unpack() -> Case:
+    def make(module: Any, device: torch.device) -> Callable[[], object]:
+        hooks = module.AsyncSavedTensors()
+        tensor = torch.randn(1024, device=device)
+        return lambda: hooks.unpack_hook(hooks.pack_hook(tensor))
+
+    return Case("saved_tensors", make, burst=8)
 
 
-# A name, a module, a maker, and the calls between two synchronisations.
-_CASES: list[tuple[str, str, Maker, int]] = [
-    ("PinnedBatchStaging.upload, 1,024 tokens", "pinned_staging", upload(1024), 8),
-    ("PinnedBatchStaging.upload, 49,152 tokens", "pinned_staging", upload(49152), 8),
-    ("DelayedDeviceHostHandler.step, 1 tensor", "future_tensors", handler_step(1), 1),
-    ("DelayedDeviceHostHandler.step, 8 tensors", "future_tensors", handler_step(8), 1),
-    ("DelayedDeviceHostHandler.step, 32 tensors", "future_tensors", handler_step(32), 1),
-    ("AsyncSavedTensors pack and unpack, 4 KiB", "saved_tensors", pack_and_unpack, 8),
-]
-
-
-def microseconds(call: Callable[[], object], count: int, device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count * 1e6
+_CASES = {
+    "PinnedBatchStaging.upload, 1,024 tokens": upload(1024),
+    "PinnedBatchStaging.upload, 49,152 tokens": upload(49152),
+    "DelayedDeviceHostHandler.step, 1 tensor": handler_step(1),
+    "DelayedDeviceHostHandler.step, 8 tensors": handler_step(8),
+    "DelayedDeviceHostHandler.step, 32 tensors": handler_step(32),
+    "AsyncSavedTensors pack and unpack, 4 KiB": pack_and_unpack(),
+}
 
 
 def main() -> None:
@@ -83,15 +98,12 @@ def main() -> None:
         packages["original"] = ""
 
     report = {}
-    for name, module, make, count in _CASES:
-        calls = {
-            side: make(importlib.import_module(package + module), device)
-            for side, package in packages.items()
-        }
-        samples: dict[str, list[float]] = {side: [] for side in calls}
+    for name, case in _CASES.items():
+        timers = {side: case.timer(package, device) for side, package in packages.items()}
+        samples: dict[str, list[float]] = {side: [] for side in timers}
         for _ in range(args.rounds):
-            for side, call in calls.items():
-                samples[side] += [microseconds(call, count, device) for _ in range(60)]
+            for side, timer in timers.items():
+                samples[side] += [timer() for _ in range(60)]
         medians = report[name] = {side: statistics.median(v) for side, v in samples.items()}
         line = "  ".join(f"{side} {value:6.1f} us" for side, value in medians.items())
         if args.originals:

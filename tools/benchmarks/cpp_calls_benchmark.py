@@ -6,7 +6,6 @@ The two take turns, because a machine's speed drifts by more than the margins of
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import shlex
 import statistics
@@ -15,27 +14,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-import calls_benchmark
 import torch
-from calls_benchmark import Maker, handler_step, pack_and_unpack, upload
+from calls_benchmark import Case, handler_step, pack_and_unpack, upload
 
-# By the C++ case: the original's module, its call, and the calls between two synchronisations.
-# The original cannot fill in place, so its upload is the peer of both.
-_PEERS: dict[str, tuple[str, Maker, int]] = {
+# By the name of the C++ case. The original cannot fill in place, so its upload is the peer of both.
+_PEERS: dict[str, Case] = {
     **{
-        f"{case}/{tokens}": ("pinned_staging", upload(tokens), 8)
+        f"{case}/{tokens}": upload(tokens)
         for case in ("UploadCopyIn", "SubmitInPlace")
         for tokens in (1024, 49152)
     },
-    **{f"HandlerStep/{n}": ("future_tensors", handler_step(n), 1) for n in (1, 8, 32)},
-    "PackAndUnpack/offloaded": ("saved_tensors", pack_and_unpack, 8),
+    **{f"HandlerStep/{count}": handler_step(count) for count in (1, 8, 32)},
+    "PackAndUnpack/offloaded": pack_and_unpack(),
 }
 
 
 def time_original(case: str, device: torch.device) -> float:
-    module, make, count = _PEERS[case]
-    call = make(importlib.import_module(module), device)
-    return statistics.median(calls_benchmark.microseconds(call, count, device) for _ in range(120))
+    timer = _PEERS[case].timer(package="", device=device)
+    return statistics.median(timer() for _ in range(120))
 
 
 def time_ferry(command: list[str]) -> dict[str, float]:
