@@ -146,6 +146,8 @@ class CudaDevice final : public Device {
             : cudaMallocFromPoolAsync(&data, size, pool_, queue.get());
     if (error == cudaErrorMemoryAllocation) {
       cudaGetLastError();
+      // Before it gives up the pool takes all that the card has, and keeps it.
+      if (!capture) FERRY_RETURN_IF_ERROR(TrimMemory());
       return internal::OutOfDeviceMemory(
           *this, size, allocated_.value(),
           QueryMemory().value_or(DeviceMemoryInfo()).free_bytes);
