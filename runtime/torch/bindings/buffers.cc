@@ -19,13 +19,21 @@ namespace {
 
 using ViewHandle = Handle<FerryBufferView, FerryBufferViewDestroy>;
 
-// Runs `call`, which gives a new tensor, and returns that as PyTorch's.
+// Runs `call`, which gives a new tensor, and returns that as PyTorch's. The
+// program may have resized its storage since; `owner` names it in that error.
 template <typename Call>
 py::object Fetch(const TorchRuntime& runtime, c10::ScalarType dtype,
-                 const Call& call) {
+                 const std::string& owner, const Call& call) {
   FerryTensor* tensor = nullptr;
   CheckWithoutGil([&] { return call(&tensor); });
-  return ToPython(runtime, TensorHandle(tensor).get(), dtype);
+  py::object result = ToPython(runtime, TensorHandle(tensor).get(), dtype);
+  if (!FitsItsStorage(Unpack(result))) {
+    throw Error(
+        FERRY_FAILED_PRECONDITION,
+        "the data of " + owner +
+            " has been shrunk or freed; give its storage back its size");
+  }
+  return result;
 }
 
 // The tuple (name, numel, dtype, pinned, alignment, track_usage).
@@ -52,7 +60,9 @@ struct Buffer {
       : runtime(std::move(runtime)),
         handle(buffer),
         dtype(own_dtype.value_or(
-            ToTorchDType(FerryBufferGetOptions(buffer).dtype))) {}
+            ToTorchDType(FerryBufferGetOptions(buffer).dtype))),
+        label(std::string("buffer \"") + FerryBufferGetOptions(buffer).name +
+              '"') {}
 
   static Buffer Create(const RuntimePtr& runtime, const py::tuple& tuple,
                        bool registered) {
@@ -81,7 +91,7 @@ struct Buffer {
 
   template <typename Call>
   py::object View(const Call& call) const {
-    return Fetch(*runtime, dtype, [&](FerryTensor** out) {
+    return Fetch(*runtime, dtype, label, [&](FerryTensor** out) {
       FerryBufferView* view = nullptr;
       if (FerryError* error = call(&view)) return error;
       return FerryBufferViewTensor(ViewHandle(view).get(), out);
@@ -91,26 +101,21 @@ struct Buffer {
   py::object Allocate(py::handle extents) const {
     const std::vector<int64_t> shape = UnpackShape(extents);
     FerryStream* stream = runtime->CurrentStream();
-    py::object view = View([&](FerryBufferView** out) {
+    return View([&](FerryBufferView** out) {
       return FerryBufferAllocate(handle.get(), shape.data(), shape.size(),
                                  stream, out);
     });
-    if (!FitsItsStorage(Unpack(view))) RefuseData("shrunk or freed");
-    return view;
   }
 
   // The same, with the version counter of `whole`, which is the buffer's data.
   py::object AllocateWithin(py::handle whole, py::handle extents) const {
     py::object view = Allocate(extents);
-    if (!ShareVersion(Unpack(view), Unpack(whole))) RefuseData("replaced");
+    if (!ShareVersion(Unpack(view), Unpack(whole))) {
+      throw Error(
+          FERRY_FAILED_PRECONDITION,
+          "the data of " + label + " has been replaced; make a new buffer");
+    }
     return view;
-  }
-
-  [[noreturn]] void RefuseData(const std::string& change) const {
-    const std::string name = FerryBufferGetOptions(handle.get()).name;
-    throw Error(FERRY_FAILED_PRECONDITION, "the data of buffer \"" + name +
-                                               "\" has been " + change +
-                                               "; make a new buffer");
   }
 
   py::object GetData() const {
@@ -140,6 +145,7 @@ struct Buffer {
   RuntimePtr runtime;
   Component<FerryBuffer, FerryBufferDestroy> handle;
   c10::ScalarType dtype;
+  std::string label;  // For errors.
 };
 
 struct Ring {
@@ -212,13 +218,15 @@ class Flat {
   }
 
   py::object Data() const {
-    const TensorHandle data(FerryFlatBufferData(flat_.get()));
-    return ToPython(*runtime_, data.get(), dtype_);
+    return Part([&](FerryTensor** out) -> FerryError* {
+      *out = FerryFlatBufferData(flat_.get());
+      return nullptr;
+    });
   }
 
   py::tuple View(size_t param) const {
     size_t bucket = 0;
-    const py::object view = Fetch(*runtime_, dtype_, [&](FerryTensor** out) {
+    const py::object view = Part([&](FerryTensor** out) {
       return FerryFlatBufferView(flat_.get(), param, out, &bucket);
     });
     return py::make_tuple(view, bucket);
@@ -227,7 +235,7 @@ class Flat {
   py::list Buckets() const {
     py::list buckets;
     for (size_t i = 0; i < FerryFlatBufferBucketCount(flat_.get()); ++i) {
-      buckets.append(Fetch(*runtime_, dtype_, [&](FerryTensor** out) {
+      buckets.append(Part([&](FerryTensor** out) {
         return FerryFlatBufferBucket(flat_.get(), i, out);
       }));
     }
@@ -235,16 +243,31 @@ class Flat {
   }
 
   py::object Shard(size_t bucket, size_t rank) const {
-    return Fetch(*runtime_, dtype_, [&](FerryTensor** out) {
+    return Part([&](FerryTensor** out) {
       return FerryFlatBufferShard(flat_.get(), bucket, rank, out);
     });
   }
 
   void Zero() const {
-    Check(FerryFlatBufferZero(flat_.get(), runtime_->CurrentStream()));
+    const py::object data = Data();
+    FerryTensorInfo info;
+    FerryTensorDescribe(TensorHandle(FerryFlatBufferData(flat_.get())).get(),
+                        &info);
+    if (data.attr("data_ptr")().cast<uintptr_t>() ==
+        reinterpret_cast<uintptr_t>(info.base) + info.offset) {
+      Check(FerryFlatBufferZero(flat_.get(), runtime_->CurrentStream()));
+    } else {
+      // The storage has been resized, and only PyTorch knows where it is now.
+      data.attr("zero_")();
+    }
   }
 
  private:
+  template <typename Call>
+  py::object Part(const Call& call) const {
+    return Fetch(*runtime_, dtype_, "a flat buffer", call);
+  }
+
   RuntimePtr runtime_;
   c10::ScalarType dtype_;
   Component<FerryFlatBuffer, FerryFlatBufferDestroy> flat_;
@@ -255,7 +278,8 @@ py::object Workspace(TorchRuntime& runtime, const std::string& name,
   const c10::ScalarType dtype = UnpackDType(dtype_object);
   const std::vector<int64_t> shape = UnpackShape(extents);
   FerryStream* stream = runtime.CurrentStream();
-  return Fetch(runtime, dtype, [&](FerryTensor** out) {
+  const std::string label = "workspace \"" + name + '"';
+  return Fetch(runtime, dtype, label, [&](FerryTensor** out) {
     return FerryWorkspaceGet(runtime.get(), CString(name), ToFerryDType(dtype),
                              shape.data(), shape.size(), stream, out);
   });

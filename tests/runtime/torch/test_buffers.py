@@ -253,6 +253,40 @@ def test_a_buffer_whose_data_was_freed_refuses_a_view(rt, device):
             buffer.add(torch.ones(4, device=device))
 
 
+def test_a_workspace_whose_data_was_freed_is_refused(rt):
+    rt.buffers.get_tensor([8], torch.float32, "w").untyped_storage().resize_(0)
+    with pytest.raises(ferry.Error, match='"w" has been shrunk or freed'):
+        rt.buffers.get_tensor([8], torch.float32, "w")
+
+
+def test_flat_gradients_are_refused_while_freed_and_zeroed_once_restored(rt, device):
+    model = nn.Linear(8, 8, device=device)
+    flat = rt.buffers.flatten(model.parameters(), use_distributed_optimizer=True)
+    storage = flat.grad_data.untyped_storage()
+    size = storage.nbytes()
+    storage.resize_(0)
+    for use in (lambda: flat.buckets[0].grad_shard(0), flat.zero_grad):
+        with pytest.raises(ferry.Error, match="flat buffer has been shrunk or freed"):
+            use()
+    # It is likely to get the block that the gradients had.
+    other = torch.ones(flat.grad_data.numel(), device=device)
+    storage.resize_(size)
+    flat.grad_data.fill_(1)
+    flat.zero_grad()
+    assert not flat.grad_data.any()
+    assert other.all()
+
+
+def test_flat_gradients_are_zeroed_where_they_have_moved_to(rt, device):
+    model = nn.Linear(8, 8, device=device)
+    flat = rt.buffers.flatten(model.parameters())
+    address = flat.grad_data.fill_(1).data_ptr()
+    flat.grad_data.untyped_storage().resize_(1 << 20)
+    assert flat.grad_data.data_ptr() != address
+    flat.zero_grad()
+    assert not model.weight.grad.any()
+
+
 def test_a_compat_buffer_whose_data_was_replaced_refuses_a_view(device):
     buffer = compat.MemoryBuffer("swapped", 8, torch.float32, False)
     buffer.data = torch.zeros(8, device=device)
