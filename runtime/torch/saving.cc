@@ -291,6 +291,10 @@ Saver::Saver(std::shared_ptr<Policy> policy,
 Saver::~Saver() = default;
 
 Role Saver::RoleOf(const at::TensorBase& tensor) const {
+  // Streamed weights and their views carry this key.
+  if (tensor.key_set().has(c10::DispatchKey::DeferredInit)) {
+    return Role::kResident;
+  }
   if (!IsPlain(tensor) || !state_->policy->runtime()->IsOnDevice(tensor) ||
       tensor.numel() == 0) {
     return Role::kForeign;
