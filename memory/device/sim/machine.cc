@@ -80,6 +80,17 @@ Lane& Machine::AddLane(std::string name) {
   return lanes.back();
 }
 
+bool Machine::Recycle(Lane& lane, std::string name) {
+  if (lane.capture != 0 ||
+      host_clock_.at(lane.index) < lane.clock.at(lane.index)) {
+    return false;
+  }
+  scheduler.Release(lane.index);
+  lane.name = std::move(name);
+  lane.time = 0;
+  return true;
+}
+
 absl::StatusOr<Work> Machine::Prepare(Work::Kind kind, absl::string_view name,
                                       absl::Span<const Access> accesses) {
   auto known = names_.find(name);
@@ -151,10 +162,10 @@ absl::Status Machine::Submit(Lane& lane, Work&& work) {
   lane.clock.Join(host_clock_);
   FERRY_RETURN_IF_ERROR(CheckRaces(work, &lane));
   AdvanceTime(lane, work);
-  // The touches keep the bytes allocated until the body has run.
+  if (work.run_by_caller) backlog_.CatchUp(work.touches);
   Scheduler::Body body;
   if (work.body) {
-    body = [run = std::move(work.body), held = work.touches] { run(); };
+    body = backlog_.Add(work.name, work.touches, std::move(work.body));
   }
   const Epoch epoch = Push(lane, std::move(body));
   for (const Touch& touch : work.touches) {

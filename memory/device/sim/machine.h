@@ -20,20 +20,13 @@
 #include "absl/types/span.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/device/sim/address_space.h"
+#include "ferry/memory/device/sim/backlog.h"
 #include "ferry/memory/device/sim/link_schedule.h"
 #include "ferry/memory/device/sim/scheduler.h"
 #include "ferry/memory/device/sim/sim_options.h"
 #include "ferry/memory/device/sim/vector_clock.h"
 
 namespace ferry::internal::sim {
-
-// An access, located in its region.
-struct Touch {
-  std::shared_ptr<Region> region;
-  size_t begin = 0;
-  size_t end = 0;
-  bool write = false;
-};
 
 // One thing that a stream does.
 struct Work {
@@ -44,6 +37,7 @@ struct Work {
   std::vector<Touch> touches;
   std::optional<int64_t> nanos;  // Unset: it follows from the bytes.
   std::function<void()> body;
+  bool run_by_caller = false;  // See SimStream::BeginKernel.
 };
 
 // A moment in a lane, with all that must have happened by then.
@@ -89,6 +83,9 @@ class Machine {
   absl::Status BeginAllocation(absl::string_view what);
 
   Lane& AddLane(std::string name);
+
+  // Makes `lane` as good as new, if the host knows that its work is done.
+  bool Recycle(Lane& lane, std::string name);
 
   // Fails for memory that is pageable, freed or too short.
   absl::StatusOr<Work> Prepare(Work::Kind kind, absl::string_view name,
@@ -136,6 +133,7 @@ class Machine {
   std::mutex mutex_;
   std::condition_variable resumed_;
   std::set<std::string, std::less<>> names_;
+  Backlog backlog_{races};
   VectorClock host_clock_;
   LinkSchedule upload_link_;
   LinkSchedule download_link_;

@@ -54,14 +54,18 @@ class Simulator final : public SimDevice {
   absl::StatusOr<std::shared_ptr<Stream>> CreateStream(
       const StreamOptions& options) override {
     FERRY_RETURN_IF_ERROR(machine_.BeginCall("Device::CreateStream"));
-    void* handle = nullptr;
-    {
-      const Machine::Lock lock(machine_);
-      Lane& lane = machine_.AddLane(options.name);
-      handle = &lane;
-      lanes_[handle] = &lane;
+    const Machine::Lock lock(machine_);
+    // Clocks grow with the number of lanes, so those of dead streams are
+    // reused.
+    for (Lane* lane : created_) {
+      if (last_stream_[lane].expired() &&
+          machine_.Recycle(*lane, options.name)) {
+        return StreamOf(*lane, lane);
+      }
     }
-    return BorrowStream(handle);
+    Lane* lane = created_.emplace_back(&machine_.AddLane(options.name));
+    lanes_[lane] = lane;
+    return StreamOf(*lane, lane);
   }
 
   absl::StatusOr<std::shared_ptr<Stream>> BorrowStream(void* handle) override {
@@ -71,10 +75,7 @@ class Simulator final : public SimDevice {
     if (lane == nullptr) {
       lane = &machine_.AddLane(handle == nullptr ? "default" : "borrowed");
     }
-    return streams_.FindOrAdd(handle, [&] {
-      return std::make_shared<SimStream>(shared_from_this(), machine_, *lane,
-                                         handle);
-    });
+    return StreamOf(*lane, handle);
   }
 
   absl::StatusOr<void*> Allocate(size_t size, Stream& stream) override {
@@ -349,6 +350,15 @@ class Simulator final : public SimDevice {
   }
 
  private:
+  std::shared_ptr<Stream> StreamOf(Lane& lane, void* handle) {
+    std::shared_ptr<Stream> stream = last_stream_[&lane].lock();
+    if (stream != nullptr) return stream;
+    stream =
+        std::make_shared<SimStream>(shared_from_this(), machine_, lane, handle);
+    last_stream_[&lane] = stream;
+    return stream;
+  }
+
   Lane& LaneOf(Stream& stream) const {
     ABSL_CHECK(&stream.device() == this) << "the stream is another device's";
     return static_cast<SimStream&>(stream).lane();
@@ -384,9 +394,10 @@ class Simulator final : public SimDevice {
 
   mutable Machine machine_;
   mutable internal::sim::WaitSites wait_sites_;
-  internal::StreamRegistry streams_;
   // Guarded by the machine's lock.
   std::map<void*, Lane*> lanes_;
+  std::vector<Lane*> created_;
+  std::map<const Lane*, std::weak_ptr<Stream>> last_stream_;
   uint64_t captures_ = 0;
 };
 

@@ -207,6 +207,16 @@ absl::Status SimStream::LaunchHostKernel(absl::string_view name,
   return Queue(Work::Kind::kKernel, name, accesses, std::move(body));
 }
 
+absl::Status SimStream::BeginKernel(absl::string_view name,
+                                    absl::Span<const Access> accesses) {
+  FERRY_RETURN_IF_ERROR(machine_.BeginCall(name));
+  const Machine::Lock lock(machine_);
+  FERRY_ASSIGN_OR_RETURN(Work work,
+                         machine_.Prepare(Work::Kind::kKernel, name, accesses));
+  work.run_by_caller = true;
+  return machine_.Submit(lane_, std::move(work));
+}
+
 absl::Status SimStream::NoteAccess(absl::string_view name,
                                    const Access& access) {
   return Queue(Work::Kind::kBookkeeping, name, {access}, nullptr);

@@ -37,6 +37,12 @@ class SimStream final : public Stream {
                           const Access& access) override;
   absl::StatusOr<bool> IsCapturing() const override;
 
+  // Queues a kernel whose body the caller runs as soon as this returns. The
+  // accesses then hold the bytes that the kernel would find, though the host
+  // has waited for nothing. Not for use under capture.
+  absl::Status BeginKernel(absl::string_view name,
+                           absl::Span<const Access> accesses);
+
  private:
   absl::Status WaitForEvent(Event& event) override;
   absl::StatusOr<Fence> MakeFence(bool timed);
