@@ -15,6 +15,13 @@
 #include "ferry/runtime/runtime.h"
 
 namespace ferry::c_api {
+
+// Weak, so that the tests' variant of libferry.so can offer `sim` as well.
+[[gnu::weak]] absl::StatusOr<std::shared_ptr<Device>> OpenNamedDevice(
+    const char* name) {
+  return OpenDevice(name);
+}
+
 namespace {
 
 class ForeignAllocator final : public DeviceAllocator {
@@ -53,7 +60,7 @@ absl::StatusOr<RuntimeEnvironment> MakeEnvironment(
           "the FerryAllocator has no `allocate`; pass null for Ferry's own");
     }
   }
-  FERRY_ASSIGN_OR_RETURN(environment.device, OpenDevice(device));
+  FERRY_ASSIGN_OR_RETURN(environment.device, OpenNamedDevice(device));
   return environment;
 }
 

@@ -51,6 +51,31 @@ def delay(device, milliseconds=20):
     """Keeps the current stream busy, so that a missing wait shows."""
     if device.type == "cuda":
         torch.cuda._sleep(int(milliseconds * 2e6))
+    elif device.type == "sim":
+        torch.sim.delay()
+
+
+def new_stream(device):
+    """A stream that is ordered against no other. On the CPU it stands for nothing."""
+    return torch.get_device_module(device).Stream()
+
+
+def current_stream(device):
+    return torch.get_device_module(device).current_stream()
+
+
+def on_stream(device, stream):
+    """A context in which `stream` is current."""
+    return torch.get_device_module(device).stream(stream)
+
+
+def synchronize(device):
+    torch.get_device_module(device).synchronize()
+
+
+def pinned(tensor, device):
+    """A copy in pinned memory, or on the CPU an ordinary one."""
+    return tensor.clone() if device.type == "cpu" else tensor.clone().pin_memory()
 
 
 def python_command(source):
