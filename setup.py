@@ -34,6 +34,7 @@ TORCH = Path(torch.__file__).parent
 MINIMUM_TORCH = (2, 10)
 SOURCES = [
     *sorted(Path("runtime/torch/bindings").glob("*.cc")),
+    Path("runtime/torch/pinned_memory.cc"),
     Path("runtime/torch/saving.cc"),
     Path("runtime/torch/torch_runtime.cc"),
 ]

@@ -4,10 +4,12 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/TensorOptions.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -17,11 +19,13 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ferry/runtime/c_api/base.h"
 #include "ferry/runtime/c_api/runtime.h"
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/pinned_memory.h"
 #include "ferry/runtime/torch/storage_identities.h"
 
 namespace ferry::pytorch {
@@ -38,11 +42,6 @@ constexpr std::array kTorchDTypes = {
     ScalarType::Half,   ScalarType::BFloat16,      ScalarType::Float,
     ScalarType::Double, ScalarType::ComplexFloat,  ScalarType::ComplexDouble,
 };
-
-c10::Device ToDevice(std::optional<int> cuda_device) {
-  if (!cuda_device) return c10::Device(c10::kCPU);
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(*cuda_device)};
-}
 
 // Asks through PyTorch's stable C interface, so that building this file takes
 // no CUDA header, and one build serves whether or not PyTorch has CUDA.
@@ -64,27 +63,41 @@ void* CurrentCudaStream(int device) {
   return stream;
 }
 
-// Nothing for the CPU.
-std::optional<int> CudaIndexOf(c10::Device device) {
-  if (device.is_cpu()) return std::nullopt;
-  if (!device.is_cuda()) {
+c10::Stream CurrentTorchStream(c10::Device device) {
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+// A device that extends PyTorch numbers its streams by their handles.
+void* CurrentNativeStream(c10::Device device) {
+  if (device.is_cpu()) return nullptr;
+  if (device.is_cuda()) return CurrentCudaStream(device.index());
+  return reinterpret_cast<void*>(CurrentTorchStream(device).id());
+}
+
+// The CPU, or a device with its number. The tests run on `sim`, which PyTorch
+// knows as its PrivateUse1 device; the library refuses any other by its name.
+c10::Device Resolve(c10::Device device) {
+  if (device.is_cpu()) return c10::Device(c10::kCPU);
+  if (!device.is_cuda() && !device.is_privateuseone()) {
     throw Error(
         FERRY_INVALID_ARGUMENT,
         R"(Ferry runs on "cuda" and "cpu", not on ")" + device.str() + '"');
   }
-  const c10::impl::DeviceGuardImplInterface* cuda =
-      c10::impl::hasDeviceGuardImpl(c10::kCUDA)
-          ? c10::impl::getDeviceGuardImpl(c10::kCUDA)
+  const c10::impl::DeviceGuardImplInterface* backend =
+      c10::impl::hasDeviceGuardImpl(device.type())
+          ? c10::impl::getDeviceGuardImpl(device.type())
           : nullptr;
-  const int count = cuda == nullptr ? 0 : cuda->deviceCount();
+  const int count = backend == nullptr ? 0 : backend->deviceCount();
   if (count > 0 && device.index() >= count) {
     throw Error(FERRY_INVALID_ARGUMENT,
                 "there is no " + device.str() + "; PyTorch sees " +
                     std::to_string(count) + (count == 1 ? " GPU" : " GPUs"));
   }
-  if (!device.has_index()) device = count > 0 ? cuda->getDevice() : ToDevice(0);
-  CurrentCudaStream(device.index());  // Throws if PyTorch has no GPU.
-  return device.index();
+  if (!device.has_index()) {
+    device = count > 0 ? backend->getDevice() : c10::Device(device.type(), 0);
+  }
+  CurrentNativeStream(device);  // Throws if PyTorch has no GPU.
+  return device;
 }
 
 // PyTorch numbers an external stream by its handle, and the default one by 0.
@@ -114,9 +127,9 @@ FerryOwner Own(c10::Storage storage) {
 c10::Storage AllocateStorage(c10::Device device, size_t size, void* stream) {
   c10::OptionalDeviceGuard device_guard;
   c10::OptionalStreamGuard stream_guard;
-  if (device.is_cuda()) {
+  if (!device.is_cpu()) {
     device_guard.reset_device(device);
-    if (stream != CurrentCudaStream(device.index())) {
+    if (stream != CurrentNativeStream(device)) {
       stream_guard.reset_stream(ExternalStream(device, stream));
     }
   }
@@ -124,21 +137,24 @@ c10::Storage AllocateStorage(c10::Device device, size_t size, void* stream) {
           c10::GetAllocator(device.type()), /*resizable=*/true};
 }
 
-// `context` is the CUDA device's number, or -1: memory may be asked for after
-// the TorchRuntime has gone.
+// The allocator's context is the device itself and no pointer, because memory
+// may be asked for after the TorchRuntime has gone.
+void* ToContext(c10::Device device) {
+  return reinterpret_cast<void*>(intptr_t{std::bit_cast<uint16_t>(device)});
+}
+
 FerryError* Allocate(void* context, size_t size, void* stream, void** data,
                      FerryOwner* owner) {
-  const auto index = static_cast<int>(reinterpret_cast<intptr_t>(context));
+  const auto device = std::bit_cast<c10::Device>(
+      static_cast<uint16_t>(reinterpret_cast<intptr_t>(context)));
   try {
-    c10::Storage storage = AllocateStorage(
-        ToDevice(index < 0 ? std::nullopt : std::optional(index)), size,
-        stream);
+    c10::Storage storage = AllocateStorage(device, size, stream);
     *data = storage.mutable_data();
     *owner = Own(std::move(storage));
     return nullptr;
   } catch (const c10::Error& error) {
     const bool full =
-        index < 0 || dynamic_cast<const c10::OutOfMemoryError*>(&error);
+        device.is_cpu() || dynamic_cast<const c10::OutOfMemoryError*>(&error);
     return FerryErrorCreate(full ? FERRY_RESOURCE_EXHAUSTED : FERRY_INTERNAL,
                             error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -159,9 +175,27 @@ void ReturnLent(void* held) {
   FerryTensorDestroy(static_cast<FerryTensor*>(held));
 }
 
-// A storage of just the bytes that `tensor` touches, which holds a handle.
-c10::Storage LendStorage(const FerryTensor* tensor, const FerryTensorInfo& info,
-                         size_t element_size, c10::Device device) {
+// Keeps the memory of `tensor` from being reused before `stream` has done what
+// it has been given.
+void KeepForStream(const std::weak_ptr<TorchRuntime>& lender,
+                   const FerryTensor* tensor, c10::Stream stream) {
+  const std::shared_ptr<TorchRuntime> runtime = lender.lock();
+  if (runtime != nullptr && runtime->device() == stream.device()) {
+    FerryTensorRecordStream(tensor, runtime->BorrowStream(stream));
+  } else {
+    stream.synchronize();
+  }
+}
+
+// Wrapper subclasses have a storage with no memory behind it.
+bool HasBytes(const at::TensorBase& tensor) {
+  return tensor.has_storage() &&
+         !tensor.key_set().has(c10::DispatchKey::Python) &&
+         tensor.storage().nbytes() > 0;
+}
+
+// The bytes from a tensor's first element to its last.
+size_t SpanOf(const FerryTensorInfo& info, size_t element_size) {
   size_t span = element_size;
   for (size_t i = 0; i < info.layout.rank && span != 0; ++i) {
     const int64_t extent = info.layout.shape[i];
@@ -169,9 +203,7 @@ c10::Storage LendStorage(const FerryTensor* tensor, const FerryTensorInfo& info,
                ? 0
                : span + (extent - 1) * info.layout.strides[i] * element_size;
   }
-  c10::DataPtr data(static_cast<char*>(info.base) + info.offset,
-                    FerryTensorShare(tensor), ReturnLent, device);
-  return {c10::Storage::use_byte_size_t(), span, std::move(data)};
+  return span;
 }
 
 }  // namespace
@@ -199,7 +231,8 @@ bool IsPlain(const at::TensorBase& tensor) {
   constexpr c10::DispatchKeySet kPlainKeys(
       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView,
        DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA,
-       DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
+       DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
+       DispatchKey::PrivateUse1, DispatchKey::AutocastPrivateUse1});
   return tensor.defined() &&
          (tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr()) == 0 &&
          tensor.has_storage();
@@ -227,8 +260,9 @@ FerryTensorInfo Describe(const at::TensorBase& tensor) {
 
 TensorHandle Lender(const at::TensorBase& tensor) {
   if (!IsPlain(tensor)) return nullptr;
-  const auto* held =
-      tensor.storage().data_ptr().cast_context<FerryTensor>(ReturnLent);
+  const c10::DataPtr& data = tensor.storage().data_ptr();
+  const FerryTensor* held = data.cast_context<FerryTensor>(ReturnLent);
+  if (held == nullptr) held = PinnedLender(data);
   if (held == nullptr) return nullptr;
   FerryTensorInfo lent;
   FerryTensorDescribe(held, &lent);
@@ -239,7 +273,7 @@ TensorHandle Lender(const at::TensorBase& tensor) {
 }
 
 TorchRuntime::TorchRuntime(c10::Device device)
-    : cuda_device_(CudaIndexOf(device)),
+    : device_(Resolve(device)),
       identities_(std::make_unique<StorageIdentities>()) {}
 
 TorchRuntime::~TorchRuntime() = default;
@@ -249,10 +283,10 @@ std::shared_ptr<TorchRuntime> TorchRuntime::Start(c10::Device device,
                                                   Call create) {
   Check(FerryCheckAbi(FERRY_ABI_MAJOR, FERRY_ABI_MINOR));
   std::shared_ptr<TorchRuntime> self(new TorchRuntime(device));
-  const std::optional<int> index = self->cuda_device_;
-  const std::string name = index ? "cuda:" + std::to_string(*index) : "host";
+  const std::string name =
+      self->device_.is_cpu() ? "host" : self->device_.str();
   const FerryAllocator allocator = {
-      .context = reinterpret_cast<void*>(intptr_t{index.value_or(-1)}),
+      .context = ToContext(self->device_),
       .allocate = Allocate,
   };
   FerryRuntime* runtime = nullptr;
@@ -273,9 +307,18 @@ std::shared_ptr<TorchRuntime> TorchRuntime::CreateFromFile(
                std::bind_front(FerryRuntimeCreateFromFile, CString(path)));
 }
 
+std::optional<int> TorchRuntime::cuda_device() const {
+  if (!device_.is_cuda()) return std::nullopt;
+  return device_.index();
+}
+
 FerryStream* TorchRuntime::CurrentStream() {
-  return BorrowStream(cuda_device_ ? CurrentCudaStream(*cuda_device_)
-                                   : nullptr);
+  return BorrowStream(CurrentNativeStream(device_));
+}
+
+FerryStream* TorchRuntime::BorrowStream(c10::Stream stream) {
+  const c10::StreamGuard guard(stream);
+  return CurrentStream();
 }
 
 FerryStream* TorchRuntime::BorrowStream(void* native_handle) {
@@ -290,29 +333,62 @@ FerryStream* TorchRuntime::BorrowStream(void* native_handle) {
 }
 
 bool TorchRuntime::IsOnDevice(const at::TensorBase& tensor) const {
-  return cuda_device_ ? tensor.device() == ToDevice(cuda_device_)
-                      : tensor.is_cpu();
+  return device_.is_cpu() ? tensor.is_cpu() : tensor.device() == device_;
+}
+
+bool TorchRuntime::IsPinned(const at::TensorBase& tensor) const {
+  return !device_.is_cpu() && tensor.is_cpu() && HasBytes(tensor) &&
+         IsPinnedMemory(tensor.storage().data_ptr(), device_.type());
+}
+
+std::vector<c10::Stream> TorchRuntime::CopyStreams(
+    const at::TensorBase& tensor) const {
+  if (!IsPinned(tensor)) return {};
+  // Of memory that somebody else pinned, PyTorch keeps no record.
+  return RecordedStreams(tensor.storage().data_ptr(), device_.type())
+      .value_or(std::vector{CurrentTorchStream(device_)});
+}
+
+std::vector<FerryStream*> TorchRuntime::StreamsUsing(
+    const at::TensorBase& tensor) {
+  std::vector<FerryStream*> streams;
+  for (const c10::Stream stream : CopyStreams(tensor)) {
+    if (stream.device() == device_) {
+      streams.push_back(BorrowStream(stream));
+    } else {
+      stream.synchronize();
+    }
+  }
+  return streams;
+}
+
+void TorchRuntime::AwaitCopies(const at::TensorBase& tensor) const {
+  for (const c10::Stream stream : CopyStreams(tensor)) stream.synchronize();
+}
+
+void TorchRuntime::RecordCopy(const at::TensorBase& tensor) const {
+  if (!IsPinned(tensor)) return;
+  RecordStream(tensor.storage().data_ptr(), CurrentTorchStream(device_));
 }
 
 TensorHandle TorchRuntime::WrapDevice(const at::TensorBase& tensor,
                                       FerryStream* stream, Use use) {
-  const c10::Device device = ToDevice(cuda_device_);
   if (!IsOnDevice(tensor)) {
     throw Error(FERRY_INVALID_ARGUMENT,
                 "the tensor is on " + tensor.device().str() +
-                    ", but the runtime is on " + device.str() +
+                    ", but the runtime is on " + device_.str() +
                     "; move it, or make a runtime for its device");
   }
   FerryTensorInfo info = Describe(tensor);
   info.space = FERRY_DEVICE;
   // Ferry orders its own use before the release on `stream`, but PyTorch may
   // have allocated the storage on another.
-  if (use == Use::kOnAnyStream && cuda_device_ &&
+  if (use == Use::kOnAnyStream && !device_.is_cpu() &&
       tensor.storage().allocator() != nullptr) {
-    c10::impl::getDeviceGuardImpl(c10::kCUDA)
+    c10::impl::getDeviceGuardImpl(device_.type())
         ->recordDataPtrOnStream(
             tensor.storage().data_ptr(),
-            ExternalStream(device, FerryStreamNativeHandle(stream)));
+            ExternalStream(device_, FerryStreamNativeHandle(stream)));
   }
   const FerryOwner owner = Own(tensor.storage());
   FerryTensor* wrapped = nullptr;
@@ -350,13 +426,22 @@ at::TensorBase TorchRuntime::ToTorch(const FerryTensor* tensor,
         static_cast<c10::StorageImpl*>(owner->context));
     offset = static_cast<int64_t>(info.offset / type.itemsize());
   } else {
-    storage = LendStorage(
-        tensor, info, type.itemsize(),
-        ToDevice(info.space == FERRY_DEVICE ? cuda_device_ : std::nullopt));
+    void* data = static_cast<char*>(info.base) + info.offset;
+    TensorHandle held(FerryTensorShare(tensor));
+    storage = c10::Storage(
+        c10::Storage::use_byte_size_t(), SpanOf(info, type.itemsize()),
+        info.space == FERRY_PINNED && !device_.is_cpu()
+            ? LendPinned(data, std::move(held), device_.type(),
+                         std::bind_front(
+                             KeepForStream,
+                             const_cast<TorchRuntime*>(this)->weak_from_this()))
+            : c10::DataPtr(data, held.release(), ReturnLent,
+                           info.space == FERRY_DEVICE
+                               ? device_
+                               : c10::Device(c10::kCPU)));
   }
-  const c10::DispatchKeySet keys(storage.device_type() == c10::kCUDA
-                                     ? c10::DispatchKey::CUDA
-                                     : c10::DispatchKey::CPU);
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
   at::TensorBase result = at::detail::make_tensor_base<c10::TensorImpl>(
       std::move(storage), keys, type);
   result.unsafeGetTensorImpl()->set_sizes_and_strides(

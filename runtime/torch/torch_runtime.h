@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "ferry/runtime/c_api/runtime.h"
 #include "ferry/runtime/c_api/tensor.h"
@@ -20,6 +21,7 @@ class TensorBase;
 }  // namespace at
 namespace c10 {
 enum class ScalarType : int8_t;
+class Stream;
 }  // namespace c10
 
 namespace ferry::pytorch {
@@ -46,7 +48,7 @@ TensorHandle Lender(const at::TensorBase& tensor);
 
 // A Ferry runtime that takes its device memory from PyTorch's allocator and
 // follows PyTorch's streams. Thread-safe. Nothing here involves Python.
-class TorchRuntime {
+class TorchRuntime : public std::enable_shared_from_this<TorchRuntime> {
  public:
   // `config` is a ferry.RuntimeConfig as text, JSON or binary, and may be
   // empty. A CUDA `device` with no index is the current one. On the CPU the
@@ -64,7 +66,9 @@ class TorchRuntime {
 
   // The rest serves Ferry's own hooks and bindings, and may change.
 
-  std::optional<int> cuda_device() const { return cuda_device_; }
+  // The CPU, or a numbered device.
+  c10::Device device() const { return device_; }
+  std::optional<int> cuda_device() const;
 
   // One numbering for all policies, since several objects may stand for one.
   StorageIdentities& identities() const { return *identities_; }
@@ -74,7 +78,24 @@ class TorchRuntime {
   FerryStream* CurrentStream();
   FerryStream* BorrowStream(void* native_handle);
 
+  // The same for one of PyTorch's streams on this device.
+  FerryStream* BorrowStream(c10::Stream stream);
+
   bool IsOnDevice(const at::TensorBase& tensor) const;
+
+  // Whether `tensor` is a CPU tensor in pinned memory. Never so on the CPU.
+  bool IsPinned(const at::TensorBase& tensor) const;
+
+  // The streams on which a non_blocking copy to or from a CPU tensor may still
+  // be running. Blocks for such copies on other devices.
+  std::vector<FerryStream*> StreamsUsing(const at::TensorBase& tensor);
+
+  // Blocks until those streams have done what they have been given.
+  void AwaitCopies(const at::TensorBase& tensor) const;
+
+  // Says that Ferry has queued a copy to or from a pinned tensor in the order
+  // of the current stream, as PyTorch does of its own copies.
+  void RecordCopy(const at::TensorBase& tensor) const;
 
   enum class Use {
     // Ferry's own streams may use the tensor, so PyTorch's allocator is told.
@@ -92,7 +113,8 @@ class TorchRuntime {
 
   // A tensor over the same bytes. Memory that came from PyTorch comes back on
   // its own c10::Storage, so record_stream works; other memory is kept alive
-  // through a handle. `dtype` overrides the tensor's, at the same width.
+  // through a handle. `dtype` overrides the tensor's, at the same width. Pinned
+  // memory is not reused while a non_blocking copy of the result is running.
   at::TensorBase ToTorch(const FerryTensor* tensor,
                          std::optional<c10::ScalarType> dtype = {}) const;
 
@@ -103,7 +125,9 @@ class TorchRuntime {
   template <typename Call>
   static std::shared_ptr<TorchRuntime> Start(c10::Device device, Call create);
 
-  const std::optional<int> cuda_device_;
+  std::vector<c10::Stream> CopyStreams(const at::TensorBase& tensor) const;
+
+  const c10::Device device_;
   const std::unique_ptr<StorageIdentities> identities_;
   Handle<FerryRuntime, FerryRuntimeDestroy> runtime_;
   std::mutex mutex_;

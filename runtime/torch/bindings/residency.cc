@@ -67,11 +67,11 @@ class Weights {
  private:
   TensorHandle Wrap(py::handle object, bool cpu_is_device) const {
     const at::TensorBase& tensor = Unpack(object);
-    const bool cuda = runtime_->cuda_device().has_value();
-    if (Describe(tensor).space == FERRY_DEVICE || (!cuda && cpu_is_device)) {
+    const bool on_cpu = runtime_->device().is_cpu();
+    if (Describe(tensor).space == FERRY_DEVICE || (on_cpu && cpu_is_device)) {
       return runtime_->WrapDevice(tensor, runtime_->CurrentStream());
     }
-    const bool pinned = cuda && object.attr("is_pinned")().cast<bool>();
+    const bool pinned = runtime_->IsPinned(tensor);
     return runtime_->WrapHost(tensor, pinned ? FERRY_PINNED : FERRY_PAGEABLE);
   }
 

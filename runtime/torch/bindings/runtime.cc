@@ -10,14 +10,10 @@
 namespace ferry::pytorch {
 namespace {
 
-// A negative `cuda_device` means the CPU.
 RuntimePtr Create(const std::string& config, bool config_is_path,
-                  int cuda_device) {
+                  const std::string& device_name) {
   const py::gil_scoped_release release;
-  const c10::Device device =
-      cuda_device < 0
-          ? c10::Device(c10::kCPU)
-          : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(cuda_device));
+  const c10::Device device(device_name);
   const std::shared_ptr<RuntimePtr> holder(
       new RuntimePtr(config_is_path
                          ? TorchRuntime::CreateFromFile(config, device)

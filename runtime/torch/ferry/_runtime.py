@@ -47,6 +47,8 @@ def resolve_device(device: Device) -> torch.device:
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.type == "sim":  # The tests' stand-in for a GPU, which they register with PyTorch.
+        return torch.device("sim", device.index or 0)
     if device.type != "cuda":
         raise InvalidArgumentError(f'Ferry runs on "cuda" and "cpu", not on "{device}"')
     count = torch.cuda.device_count()
@@ -74,8 +76,7 @@ class Runtime:
 
     def __init__(self, config: Config = "", device: Device = None) -> None:
         self._device = resolve_device(device)
-        index = self._device.index if self._device.type == "cuda" else -1
-        self._native = _C.Runtime(*_config.encode(config), index)
+        self._native = _C.Runtime(*_config.encode(config), str(self._device))
         _alive.add(self._native)
         self._policy = _C.Policy(self._native, None)
         self._buffers = Buffers(self._native)
@@ -83,6 +84,10 @@ class Runtime:
 
     def __repr__(self) -> str:
         return f"<ferry.Runtime on {self._device}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Runtime:
+        """A runtime stands for its device, so copies of a module that holds one share it."""
+        return self
 
     @property
     def device(self) -> torch.device:
