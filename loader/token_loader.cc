@@ -26,6 +26,7 @@
 #include "ferry/loader/slot_filler.h"
 #include "ferry/loader/token_source.h"
 #include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/transfer_engine.h"
@@ -33,6 +34,8 @@
 namespace ferry {
 namespace {
 
+using internal::HostScope;
+using internal::HostWork;
 using std::chrono::nanoseconds;
 
 // How often a thread that waits for a slot looks whether it should stop.
@@ -146,6 +149,7 @@ class TokenLoader::Impl {
                                   absl::Span<const Destination> into) {
     FERRY_RETURN_IF_ERROR(device().health());
     FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("taking a loader's batch"));
+    const HostScope scope(engine_.host_clock(), HostWork::kBatches);
     const TraceRange range(engine_.trace(), "next batch");
     const int64_t start_ns = MonotonicNanos();
     FERRY_ASSIGN_OR_RETURN(Uploaded batch,
@@ -162,6 +166,7 @@ class TokenLoader::Impl {
     if (landings_.empty() || device().InForkedChild()) return true;
     // Longer would overflow the clock.
     timeout = std::min<nanoseconds>(timeout, std::chrono::hours(24 * 365));
+    const HostScope scope(engine_.host_clock(), HostWork::kBatches);
     std::unique_lock lock(mutex_);
     return AwaitReader(lock, MonotonicNanos(), timeout);
   }
@@ -219,9 +224,12 @@ class TokenLoader::Impl {
                                 absl::Span<const Destination> into) {
     const TraceRange range(engine_.trace(), "read a batch");
     Uploaded batch = {.read_start_ns = MonotonicNanos()};
-    FERRY_ASSIGN_OR_RETURN(
-        const std::optional<BatchPosition> end,
-        filler_.Fill(staging_->schema(), plan, size, from, slot));
+    std::optional<BatchPosition> end;
+    {
+      const HostScope scope(engine_.host_clock(), HostWork::kData);
+      FERRY_ASSIGN_OR_RETURN(
+          end, filler_.Fill(staging_->schema(), plan, size, from, slot));
+    }
     if (!end) {
       return absl::OutOfRangeError(absl::StrCat("the data has ended, after ",
                                                 epochs_, " epochs and ",
@@ -254,6 +262,7 @@ class TokenLoader::Impl {
     const auto answered = [&] { return !ready_.empty() || !failure_.ok(); };
     if (answered()) return true;
     if (std::exchange(paused_, false)) wake_reader_.notify_one();
+    const HostScope untimed(engine_.host_clock(), HostWork::kCallback);
     if (timeout) {
       wake_consumer_.wait_for(lock, *timeout, answered);
     } else {
@@ -261,9 +270,16 @@ class TokenLoader::Impl {
     }
     const std::optional<int64_t> since =
         ready_.empty() ? reading_since_ns_ : ready_.front().read_start_ns;
-    if (since) {
-      AddStarvation(MonotonicNanos() - std::max(start_ns, *since),
-                    !ready_.empty());
+    const int64_t now_ns = MonotonicNanos();
+    const int64_t starved_ns = since ? now_ns - std::max(start_ns, *since) : 0;
+    if (since) AddStarvation(starved_ns, !ready_.empty());
+    if (untimed.is_open()) {
+      engine_.host_clock().Add(
+          HostWork::kData,
+          {.calls = ready_.empty() ? 0U : 1U, .work_ns = starved_ns});
+      engine_.host_clock().Add(
+          HostWork::kBatches,
+          {.device_wait_ns = now_ns - start_ns - starved_ns});
     }
     return answered();
   }
@@ -314,6 +330,7 @@ class TokenLoader::Impl {
   // batches are ready than there are landings; Submit then orders its upload
   // after the copy that last read it.
   void ReadAhead() {
+    const HostScope scope(engine_.host_clock(), HostWork::kBackground);
     size_t next_landing = 0;
     std::unique_lock lock(mutex_);
     while (true) {

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/strided_plan.h"
 #include "ferry/memory/transfer_engine.h"
@@ -61,6 +62,7 @@ absl::StatusOr<Tensor> ByteRange(const Tensor& dense, size_t offset,
 
 absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
                                            Stream& stream) {
+  const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   FERRY_RETURN_IF_ERROR(CheckCopy(dst, src));
   if (dst.numel() == 0) return Fence();
   const CopyRegion region{&dst.storage(), dst.offset(), &src.storage(),
@@ -117,6 +119,7 @@ absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
 
 absl::Status TransferEngine::CopyFromHost(const Tensor& dst, const void* src,
                                           size_t size, Stream& stream) {
+  const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   FERRY_RETURN_IF_ERROR(CheckHostSize(dst, size));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a copy from the host"));
   if (!dst.is_contiguous()) {
@@ -152,6 +155,7 @@ absl::Status TransferEngine::CopyFromHost(const Tensor& dst, const void* src,
 
 absl::Status TransferEngine::CopyToHost(void* dst, size_t size,
                                         const Tensor& src, Stream& stream) {
+  const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   FERRY_RETURN_IF_ERROR(CheckHostSize(src, size));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a copy to the host"));
   if (!src.is_contiguous()) {

@@ -12,6 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/lane.h"
 
@@ -137,6 +138,7 @@ struct TransferEngine::State {
   std::shared_ptr<DeviceAllocator> allocator;
   std::shared_ptr<PinnedPool> pinned_pool;
   std::unique_ptr<Timeline> timeline;
+  internal::HostClock host_clock;
   size_t express_limit = 0;
   Direction upload;
   Direction download;
@@ -186,6 +188,7 @@ absl::StatusOr<Fence> TransferEngine::Bulk(absl::Span<const CopyRegion> regions,
                                            const FenceSet& after,
                                            const BulkOptions& options) {
   FERRY_RETURN_IF_ERROR(device().health());
+  const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   const TraceRange range(trace(), "bulk transfer");
   RawCopies copies;
   FERRY_RETURN_IF_ERROR(Resolve(device(), regions, copies));
@@ -222,6 +225,7 @@ absl::StatusOr<Fence> TransferEngine::Bulk(absl::Span<const CopyRegion> regions,
 
 absl::StatusOr<Fence> TransferEngine::Express(
     absl::Span<const CopyRegion> regions, Stream& stream) {
+  const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   return InStream(regions, stream, "express", [&](const auto& copies) {
     const bool fits_inline = regions.size() == 1 &&
                              regions[0].size <= kMaxInlineSize &&
@@ -231,6 +235,7 @@ absl::StatusOr<Fence> TransferEngine::Express(
 }
 
 absl::Status TransferEngine::Plain(const CopyRegion& region, Stream& stream) {
+  const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   const auto launch = [&](absl::Span<const RawCopy> copies) {
     return stream.Copy(copies.front());
   };
@@ -303,6 +308,10 @@ DeviceAllocator& TransferEngine::allocator() const {
 PinnedPool& TransferEngine::pinned_pool() const { return *state_->pinned_pool; }
 
 Timeline& TransferEngine::timeline() const { return *state_->timeline; }
+
+internal::HostClock& TransferEngine::host_clock() const {
+  return state_->host_clock;
+}
 
 TraceSink* TransferEngine::trace() const { return state_->timeline->trace(); }
 

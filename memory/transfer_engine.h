@@ -11,6 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/device_allocator.h"
@@ -125,7 +126,8 @@ class TransferEngine : public std::enable_shared_from_this<TransferEngine> {
   DeviceAllocator& allocator() const;
   PinnedPool& pinned_pool() const;
   Timeline& timeline() const;
-  TraceSink* trace() const;  // Null unless tracing.
+  internal::HostClock& host_clock() const;  // For Ferry's own components.
+  TraceSink* trace() const;                 // Null unless tracing.
   size_t express_limit() const;
   Stats stats() const;
 

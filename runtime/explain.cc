@@ -1,6 +1,7 @@
 #include "ferry/runtime/explain.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -26,11 +27,55 @@ constexpr int64_t kNotablePinningNanos = 250'000'000;
 constexpr size_t kNotableBytes = 64 * kMiB;
 constexpr double kUsefulRatio = 1.1;
 constexpr uint64_t kStepsToLearn = 10;
+constexpr uint64_t kFewestCalls = 4;
 
-double Share(const RuntimeStats& stats, int64_t nanos) {
-  const int64_t elapsed = stats.timing().elapsed_ns();
+// Host work costs nothing while the device has work queued, so it takes more.
+constexpr double kNotableHostShare = 0.1;
+
+double Share(const TimingStats& timing, int64_t nanos) {
+  const int64_t elapsed = timing.elapsed_ns();
   return elapsed > 0 ? static_cast<double>(nanos) / elapsed : 0;
 }
+
+// Statistics that an earlier release wrote have only the whole run to go by.
+TimingStats Recent(const RuntimeStats& stats) {
+  if (stats.has_recent()) return stats.recent();
+  TimingStats run = stats.timing();
+  run.set_data_wait_ns(stats.loader().starved_ns());
+  run.set_data_waits(stats.loader().starvations());
+  TimingStats::Host& readback = *run.add_host();
+  readback.set_cause("readback");
+  readback.set_device_wait_ns(stats.readback().wait_ns());
+  return run;
+}
+
+struct HostRemedy {
+  absl::string_view cause;
+  absl::string_view doing;
+  absl::string_view setting;
+  absl::string_view remedy;
+};
+
+constexpr absl::string_view kFewerMoves =
+    "raise saved_tensors.min_size or saved_tensors.device_budget, so that "
+    "fewer tensors move";
+
+constexpr auto kHostRemedies = std::to_array<HostRemedy>({
+    {"batches", "staging batches", "loader.prefetch",
+     "have a helper thread prepare them (loader.prefetch, or `ahead` in "
+     "rt.batches), or send fewer bytes, such as images as uint8"},
+    {"readback", "reading values back", "readback",
+     "read back fewer tensors, or less often"},
+    {"pack", "saving tensors", "saved_tensors.min_size", kFewerMoves},
+    {"unpack", "restoring saved tensors", "saved_tensors.min_size",
+     kFewerMoves},
+    {"recompute", "running recompute functions", "saved_tensors.device_budget",
+     "raise saved_tensors.device_budget, or recompute only large tensors"},
+    {"weights", "moving weights", "residency.device_budget",
+     "raise residency.device_budget, or stream fewer and larger groups"},
+    {"copies", "copying tensors", "transfer",
+     "make fewer and larger copies, from pinned memory"},
+});
 
 // A size for a config, rounded up to whole MiB.
 std::string Setting(uint64_t bytes) {
@@ -40,12 +85,14 @@ std::string Setting(uint64_t bytes) {
 
 class Advisor {
  public:
-  explicit Advisor(const RuntimeStats& stats) : stats_(stats) {}
+  explicit Advisor(const RuntimeStats& stats)
+      : stats_(stats), recent_(Recent(stats)) {}
 
   std::vector<Recommendation> Advise() && {
     SavedTensors();
     Weights();
     Loader();
+    Host();
     Readback();
     PinnedPool();
     Buffers();
@@ -57,12 +104,21 @@ class Advisor {
 
  private:
   bool Notable(int64_t nanos) const {
-    return nanos >= kNotableNanos && Share(stats_, nanos) >= kNotableShare;
+    return nanos >= kNotableNanos && Share(recent_, nanos) >= kNotableShare;
   }
 
   std::string Lost(int64_t nanos) const {
-    return absl::StrFormat("%s (%.1f%% of the run)", FormatNanos(nanos),
-                           100 * Share(stats_, nanos));
+    return absl::StrFormat("%s (%.1f%% of %s)", FormatNanos(nanos),
+                           100 * Share(recent_, nanos),
+                           stats_.has_recent() ? "recent steps" : "the run");
+  }
+
+  int64_t Waited(absl::string_view cause, int64_t whole_run_ns) const {
+    if (!stats_.has_recent()) return whole_run_ns;
+    for (const TimingStats::Wait& wait : recent_.waits()) {
+      if (wait.cause() == cause) return wait.wait_ns();
+    }
+    return 0;
   }
 
   template <typename... Pieces>
@@ -74,7 +130,8 @@ class Advisor {
     const SavedTensorsStats& saved = stats_.saved_tensors();
     const bool lossless = saved.compression() == "LOSSLESS";
     int64_t waited = 0;
-    if (__builtin_add_overflow(saved.offload_wait_ns(), saved.restore_wait_ns(),
+    if (__builtin_add_overflow(Waited("offload", saved.offload_wait_ns()),
+                               Waited("restore", saved.restore_wait_ns()),
                                &waited)) {
       waited = 0;  // The statistics came from a damaged file.
     }
@@ -114,7 +171,7 @@ class Advisor {
   }
 
   void Weights() {
-    for (const TimingStats::Wait& wait : stats_.timing().waits()) {
+    for (const TimingStats::Wait& wait : recent_.waits()) {
       if (wait.cause() != "weights" || !Notable(wait.wait_ns())) continue;
       Add("residency.device_budget", wait.wait_ns(), "Compute waited ",
           Lost(wait.wait_ns()),
@@ -127,12 +184,19 @@ class Advisor {
   void Loader() {
     const LoaderStats& loader = stats_.loader();
     // Every run waits for its first batch.
-    if (!Notable(loader.starved_ns()) || loader.starvations() < 2) return;
+    const int64_t waited = recent_.data_wait_ns();
+    if (!Notable(waited) || recent_.data_waits() < 2) return;
+    if (loader.starvations() < 2) {
+      Add("loader.prefetch", waited, "The trainer waited ", Lost(waited),
+          " for its source of batches. Give the source more workers, or less "
+          "to do.");
+      return;
+    }
     const bool always =
         loader.prefetch() > 0 && loader.starvations() > loader.batches() / 2;
-    Add("loader.prefetch", loader.starved_ns(), "The trainer waited ",
-        Lost(loader.starved_ns()), " for ", loader.starvations(), " of ",
-        loader.batches(), " batches to be read. ",
+    Add("loader.prefetch", waited, "The trainer waited ", Lost(waited),
+        " for batches to be read; ", loader.starvations(), " of ",
+        loader.batches(), " have come late. ",
         always
             ? "Reading is slower than training, which loader.prefetch "
               "cannot hide: put the files on faster storage, or derive less."
@@ -140,10 +204,31 @@ class Advisor {
                            2 * std::max<int64_t>(1, loader.prefetch()), "."));
   }
 
+  void Host() {
+    if (!Notable(recent_.host_work_ns()) ||
+        Share(recent_, recent_.host_work_ns()) < kNotableHostShare) {
+      return;
+    }
+    const auto most = std::ranges::max_element(recent_.host(), {},
+                                               &TimingStats::Host::work_ns);
+    // One call, such as loading a model, is no rate.
+    if (most == recent_.host().end() || most->calls() < kFewestCalls) return;
+    for (const auto& [cause, doing, setting, remedy] : kHostRemedies) {
+      if (cause != most->cause()) continue;
+      Add(setting, recent_.host_work_ns(), "The host worked ",
+          Lost(recent_.host_work_ns()), " inside Ferry, most of all on ", doing,
+          ". If the device idles meanwhile, ", remedy, ".");
+    }
+  }
+
   // The host's waiting costs nothing while the device has work queued.
   void Readback() {
     const ReadbackStats& readback = stats_.readback();
-    if (!Notable(readback.wait_ns()) ||
+    int64_t waited = 0;
+    for (const TimingStats::Host& host : recent_.host()) {
+      if (host.cause() == "readback") waited = host.device_wait_ns();
+    }
+    if (!Notable(waited) ||
         readback.drains() <= std::max<uint64_t>(1, readback.delivered() / 2)) {
       return;
     }
@@ -161,7 +246,7 @@ class Advisor {
           Setting(pool.limit_bytes()), ".");
     }
     if (pool.pinning_ns() >= kNotablePinningNanos && pool.slabs_pinned() > 1 &&
-        Notable(pool.pinning_ns())) {
+        Share(stats_.timing(), pool.pinning_ns()) >= kNotableShare) {
       Add("pinned_pool.reserve", 0, "Pinning took ",
           FormatNanos(pool.pinning_ns()), ". Set pinned_pool.reserve to ",
           Setting(pool.peak_reserved_bytes()),
@@ -184,6 +269,7 @@ class Advisor {
   }
 
   const RuntimeStats& stats_;
+  const TimingStats recent_;
   std::vector<Recommendation> found_;
 };
 
@@ -210,16 +296,25 @@ std::string Summarize(const RuntimeStats& stats) {
                       100 * std::max(up.utilization(), down.utilization())));
   parts.push_back("pinned " +
                   FormatBytes(stats.pinned_pool().reserved_bytes()));
-  const TimingStats& timing = stats.timing();
+  const TimingStats timing = Recent(stats);
   parts.push_back(absl::StrFormat(
-      "compute waited %.1f%%", 100 * Share(stats, timing.compute_wait_ns())));
+      "compute waited %.1f%%", 100 * Share(timing, timing.compute_wait_ns())));
   if (timing.compute_wait_ns() > 0 && !timing.waits().empty()) {
     absl::StrAppend(&parts.back(), " (most on ", timing.waits(0).cause(), ")");
   }
-  if (stats.loader().starved_ns() > 0) {
-    parts.push_back(
-        absl::StrFormat("loader starved %.1f%%",
-                        100 * Share(stats, stats.loader().starved_ns())));
+  if (timing.host_work_ns() > 0 && !timing.host().empty()) {
+    parts.push_back(absl::StrFormat("host in Ferry %.1f%% (most on %s)",
+                                    100 * Share(timing, timing.host_work_ns()),
+                                    timing.host(0).cause()));
+    if (const double blocked = Share(timing, timing.host_device_wait_ns());
+        blocked >= kNotableShare) {
+      absl::StrAppendFormat(&parts.back(), ", and %.1f%% blocked on the device",
+                            100 * blocked);
+    }
+  }
+  if (timing.data_wait_ns() > 0) {
+    parts.push_back(absl::StrFormat(
+        "loader starved %.1f%%", 100 * Share(timing, timing.data_wait_ns())));
   }
   return "ferry: " + absl::StrJoin(parts, " | ");
 }

@@ -24,6 +24,7 @@
 #include "ferry/runtime/profile.h"
 #include "ferry/runtime/proto/stats.pb.h"
 #include "ferry/runtime/rank.h"
+#include "ferry/runtime/recent_window.h"
 #include "ferry/runtime/stats_collection.h"
 #include "ferry/runtime/trace_recorder.h"
 
@@ -47,6 +48,12 @@ void ReportAtShutdown(absl::string_view what, const absl::Status& status) {
                 status.message());
 }
 
+internal::TimeSpent ReadTotals(TransferEngine& engine, int64_t elapsed_ns) {
+  return {.elapsed_ns = elapsed_ns,
+          .device = engine.timeline().AllTotals(),
+          .host = engine.host_clock().totals()};
+}
+
 }  // namespace
 
 struct Runtime::State {
@@ -56,6 +63,9 @@ struct Runtime::State {
   RuntimeOptions options;
   std::optional<int> rank;
   int64_t start_ns = 0;
+  // The engine samples into it, and may outlive the rest.
+  std::shared_ptr<internal::RecentWindow> window =
+      std::make_shared<internal::RecentWindow>();
 
   std::string trace_path;
   std::string profile_path;
@@ -160,6 +170,14 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(
     state.sampler->Start(*state.engine, *state.residency);
   }
   state.start_ns = MonotonicNanos();
+  state.engine->host_clock().SampleEvery(
+      internal::RecentWindow::kSampleEveryNanos,
+      [&engine = *state.engine, window = state.window,
+       start_ns = state.start_ns](int64_t now_ns) {
+        // In a forked child the locks may be held for good.
+        if (engine.device().InForkedChild()) return;
+        window->Sample(ReadTotals(engine, now_ns - start_ns));
+      });
   state.started = true;
   return runtime;
 }
@@ -223,14 +241,19 @@ absl::StatusOr<std::shared_ptr<SavedTensors>> Runtime::NewSavedTensors(
 }
 
 RuntimeStats Runtime::stats() const {
-  return internal::CollectStats(
-      {.options = state_->options,
-       .engine = *state_->engine,
-       .sets = state_->sets,
-       .buffers = *state_->buffers,
-       .residency = *state_->residency,
-       .recorder = state_->recorder.get(),
-       .elapsed_ns = MonotonicNanos() - state_->start_ns});
+  const int64_t start_ns = state_->start_ns;
+  const internal::TimeSpent run =
+      ReadTotals(engine(), MonotonicNanos() - start_ns);
+  const internal::TimeSpent recent = state_->window->Recent(
+      run, engine().host_clock().last_end_ns() - start_ns);
+  return internal::CollectStats({.options = state_->options,
+                                 .engine = *state_->engine,
+                                 .sets = state_->sets,
+                                 .buffers = *state_->buffers,
+                                 .residency = *state_->residency,
+                                 .recorder = state_->recorder.get(),
+                                 .run = run,
+                                 .recent = recent});
 }
 
 std::string Runtime::StatsJson() const {

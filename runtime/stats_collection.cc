@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/runtime/proto/stats.pb.h"
 #include "ferry/runtime/utf8.h"
 
@@ -195,14 +197,20 @@ void Fill(const ResidencyStats& from, WeightResidencyStats& to) {
   to.set_peak_device_bytes(from.peak_device_bytes);
 }
 
-void Fill(const TransferEngine::Stats::Direction& from, int64_t elapsed_ns,
-          TransferStats::Direction& to) {
+void Fill(const TransferEngine::Stats::Direction& from, const TimeSpent& recent,
+          const std::string& track, TransferStats::Direction& to) {
   to.set_bulk_bytes(from.bulk_bytes);
   to.set_express_bytes(from.express_bytes);
   to.set_transfers(from.transfers);
   to.set_busy_ns(from.busy_ns);
-  to.set_bytes_per_second(1e9 * Ratio(from.busy_bytes, from.busy_ns));
-  to.set_utilization(Ratio(from.busy_ns, elapsed_ns));
+  const auto found = recent.device.find(track);
+  const Timeline::Totals busy =
+      found == recent.device.end() ? Timeline::Totals() : found->second;
+  to.set_bytes_per_second(1e9 * (busy.nanos > 0
+                                     ? Ratio(busy.bytes, busy.nanos)
+                                     : Ratio(from.busy_bytes, from.busy_ns)));
+  // A transfer counts where it ends, and may have begun before the window.
+  to.set_utilization(std::min(1.0, Ratio(busy.nanos, recent.elapsed_ns)));
 }
 
 void Fill(const TransferEngine& engine, DeviceUseStats& to) {
@@ -217,8 +225,36 @@ void Fill(const TransferEngine& engine, DeviceUseStats& to) {
   to.set_device_synchronizations(device.device_synchronizations);
 }
 
-void Fill(Timeline& timeline, TimingStats& to) {
-  for (const auto& [track, totals] : timeline.AllTotals()) {
+void FillHost(const TimeSpent& spent, TimingStats& to) {
+  // By HostWork.
+  constexpr std::array<const char*, HostClock::kCounted> kCauses = {
+      "batches", "readback", "pack",      "unpack",
+      "weights", "copies",   "recompute", "data"};
+  for (size_t i = 0; i < kCauses.size(); ++i) {
+    const HostClock::Totals& totals = spent.host[i];
+    if (i == static_cast<size_t>(HostWork::kData)) {
+      to.set_data_wait_ns(totals.work_ns + totals.device_wait_ns);
+      to.set_data_waits(totals.calls);
+    } else if (totals.calls > 0 || totals.work_ns > 0) {
+      TimingStats::Host& host = *to.add_host();
+      host.set_cause(kCauses[i]);
+      host.set_calls(totals.calls);
+      host.set_work_ns(totals.work_ns);
+      host.set_device_wait_ns(totals.device_wait_ns);
+      to.set_host_work_ns(to.host_work_ns() + totals.work_ns);
+      to.set_host_device_wait_ns(to.host_device_wait_ns() +
+                                 totals.device_wait_ns);
+    }
+  }
+  std::sort(
+      to.mutable_host()->pointer_begin(), to.mutable_host()->pointer_end(),
+      [](const auto* a, const auto* b) { return a->work_ns() > b->work_ns(); });
+}
+
+void Fill(const TimeSpent& spent, TimingStats& to) {
+  to.set_elapsed_ns(spent.elapsed_ns);
+  FillHost(spent, to);
+  for (const auto& [track, totals] : spent.device) {
     if (track == "encode") to.set_encode_ns(totals.nanos);
     if (track == "decode") to.set_decode_ns(totals.nanos);
     if (track == "recompute") to.set_recompute_ns(totals.nanos);
@@ -257,13 +293,13 @@ RuntimeStats CollectStats(const StatsSources& sources) {
   Fill(sources.buffers.stats(), *stats.mutable_buffers());
   Fill(sources.residency.stats(), *stats.mutable_residency());
   Fill(engine, *stats.mutable_device());
-  Fill(engine.timeline(), *stats.mutable_timing());
-  stats.mutable_timing()->set_elapsed_ns(sources.elapsed_ns);
+  Fill(sources.run, *stats.mutable_timing());
+  Fill(sources.recent, *stats.mutable_recent());
 
   const TransferEngine::Stats link = engine.stats();
   TransferStats& transfer = *stats.mutable_transfer();
-  Fill(link.upload, sources.elapsed_ns, *transfer.mutable_upload());
-  Fill(link.download, sources.elapsed_ns, *transfer.mutable_download());
+  Fill(link.upload, sources.recent, "upload", *transfer.mutable_upload());
+  Fill(link.download, sources.recent, "download", *transfer.mutable_download());
 
   TraceRecorder::Stats trace;
   if (sources.recorder != nullptr) trace = sources.recorder->stats();

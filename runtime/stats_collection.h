@@ -3,10 +3,9 @@
 #ifndef FERRY_RUNTIME_STATS_COLLECTION_H_
 #define FERRY_RUNTIME_STATS_COLLECTION_H_
 
-#include <cstdint>
-
 #include "ferry/runtime/component_set.h"
 #include "ferry/runtime/options.h"
+#include "ferry/runtime/recent_window.h"
 #include "ferry/runtime/trace_recorder.h"
 
 namespace ferry {
@@ -32,7 +31,8 @@ struct StatsSources {
   const BufferRegistry& buffers;
   const Residency& residency;
   const TraceRecorder* recorder;  // May be null.
-  int64_t elapsed_ns;
+  const TimeSpent& run;
+  const TimeSpent& recent;
 };
 
 RuntimeStats CollectStats(const StatsSources& sources);

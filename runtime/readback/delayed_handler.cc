@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/transfer_engine.h"
@@ -139,6 +140,8 @@ absl::StatusOr<std::optional<StepResult>> DelayedDeviceHostHandler::Wait(
 
 absl::StatusOr<StepResult> DelayedDeviceHostHandler::TakeOldest(
     Timeout timeout) {
+  const internal::HostScope scope(engine_->host_clock(),
+                                  internal::HostWork::kReadback);
   Pending& oldest = pending_.front();
   FERRY_ASSIGN_OR_RETURN(const bool ready, oldest.future.IsReady());
   const TraceRange range(ready ? nullptr : engine_->trace(),

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/tensor.h"
@@ -139,6 +140,8 @@ absl::StatusOr<Fence> Snapshot(TransferEngine& engine,
 
 absl::StatusOr<FutureTensors> FutureTensors::DeviceToHost(
     TransferEngine& engine, NamedValues values, Stream& stream) {
+  const internal::HostScope scope(engine.host_clock(),
+                                  internal::HostWork::kReadback);
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("reading tensors back"));
   FERRY_ASSIGN_OR_RETURN(const Plan plan,
                          MakePlan(values, engine.express_limit()));

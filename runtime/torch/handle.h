@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "ferry/runtime/c_api/base.h"
+#include "ferry/runtime/c_api/host_time.h"
 #include "ferry/runtime/c_api/tensor.h"
 
 // Code in this folder runs inside PyTorch, so like PyTorch it reports failures
@@ -44,6 +45,16 @@ inline void Check(FerryError* error) {
   if (error == nullptr) return;
   const Handle<FerryError, FerryErrorDestroy> owner(error);
   throw Error(FerryErrorCode(error), FerryErrorMessage(error));
+}
+
+using HostScope = Handle<FerryHostScope, FerryHostScopeEnd>;
+
+// Counts this thread's time as `work` for as long as the result lives.
+[[nodiscard]] inline HostScope CountHostTime(FerryRuntime* runtime,
+                                             FerryHostWork work) {
+  FerryHostScope* scope = nullptr;
+  Check(FerryHostScopeBegin(runtime, work, &scope));
+  return HostScope(scope);
 }
 
 // The C ABI would take one for the end of the text.

@@ -111,6 +111,10 @@ std::string Headline(const RuntimeStats& stats) {
   };
   card(ShareOfRun(stats, stats.timing().compute_wait_ns()),
        "of the run, compute waited");
+  if (stats.timing().host_work_ns() > 0) {
+    card(ShareOfRun(stats, stats.timing().host_work_ns()),
+         "of the run, the host worked inside Ferry");
+  }
   card(FormatBytes(saved.peak_device_bytes()),
        absl::StrCat("on the device, of ", FormatBytes(saved.peak_live_bytes()),
                     " saved"));
@@ -119,7 +123,8 @@ std::string Headline(const RuntimeStats& stats) {
   if (saved.compression_ratio() > 0) {
     card(absl::StrFormat("%.2fx", saved.compression_ratio()), "compression");
   }
-  card(ShareOfRun(stats, stats.loader().starved_ns()),
+  card(ShareOfRun(stats, std::max(stats.timing().data_wait_ns(),
+                                  stats.loader().starved_ns())),
        "of the run, the loader starved");
   return html + "</div>\n";
 }
@@ -197,6 +202,10 @@ std::string Stalls(const RuntimeStats& stats,
   for (const TimingStats::Wait& wait : stats.timing().waits()) {
     add("Compute, on " + wait.cause(), wait.count(), wait.wait_ns(),
         SettingFor(wait.cause()));
+  }
+  for (const TimingStats::Host& host : stats.timing().host()) {
+    add("The host, working on " + host.cause(), host.calls(), host.work_ns(),
+        "");
   }
   const LoaderStats& loader = stats.loader();
   add("The host, on reading", loader.starvations(), loader.starved_ns(),
