@@ -77,7 +77,10 @@ absl::StatusOr<BucketLayout> BucketLayout::Plan(
       return Annotate(shape.status(),
                       absl::StrCat("parameter \"", spec.name, "\""));
     }
-    if (spec.shared_embedding) close_bucket();
+    // The stages that share it must cut it into the same shards.
+    const bool alone =
+        spec.shared_embedding && options.use_distributed_optimizer;
+    if (alone) close_bucket();
     const size_t start = RoundUp(end, param_multiple);
     if (!CheckedAdd(start + bucket_multiple, shape->numel())) {
       return absl::InvalidArgumentError(
@@ -89,7 +92,7 @@ absl::StatusOr<BucketLayout> BucketLayout::Plan(
                         .numel = shape->numel(),
                         .bucket = layout.buckets.size()};
     open.params.push_back(i);
-    if (spec.shared_embedding || end - open.start >= bucket_size) {
+    if (alone || end - open.start >= bucket_size) {
       close_bucket();
     }
   }

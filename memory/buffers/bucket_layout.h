@@ -15,7 +15,8 @@ namespace ferry {
 struct ParamSpec {
   std::string name;
   std::vector<int64_t> shape;
-  // An embedding that pipeline stages share gets a bucket to itself.
+  // An embedding that pipeline stages share. Under the distributed optimizer it
+  // gets a bucket to itself.
   bool shared_embedding = false;
 };
 

@@ -208,8 +208,8 @@ class Buffers:
 
         Args:
             params: Parameters of one dtype, or (name, parameter) pairs, in the model's order.
-                Frozen ones are left out. One whose `shared_embedding` attribute is true gets a
-                bucket to itself.
+                Frozen ones are left out. With the distributed optimizer, one whose
+                `shared_embedding` attribute is true gets a bucket to itself.
             grad_dtype: By default the parameters'.
             data_parallel_size: The number of ranks.
             bucket_size: In elements; by default max(40M, 1M x `data_parallel_size`).

@@ -56,11 +56,16 @@ TEST(BucketLayoutTest, PadsForTheDistributedOptimizer) {
             (Ranges{{0, 196608}, {196608, 393216}}));
 }
 
-TEST(BucketLayoutTest, SharedEmbeddingHasABucketToItself) {
+TEST(BucketLayoutTest, OnlyTheDistributedOptimizerSetsASharedEmbeddingApart) {
   std::vector<ParamSpec> params = FourParams();
   params[1].shared_embedding = true;
-  EXPECT_EQ(RangesOf(Plan(params, {}).buckets),
-            (Ranges{{0, 71}, {71, 101}, {101, 201}}));
+  EXPECT_EQ(RangesOf(Plan(params, {}).buckets), (Ranges{{0, 201}}));
+  EXPECT_EQ(RangesOf(Plan(params, {.bucket_size = 100}).buckets),
+            RangesOf(Plan(FourParams(), {.bucket_size = 100}).buckets));
+  const BucketLayout sharded =
+      Plan(params, {.use_distributed_optimizer = true});
+  ASSERT_EQ(sharded.buckets.size(), 3);
+  EXPECT_EQ(sharded.buckets[1].params, std::vector<size_t>{1});
 }
 
 TEST(BucketLayoutTest, DefaultBucketSizeGrowsWithTheRanks) {
