@@ -1,10 +1,11 @@
 #include "ferry/memory/residency/safetensors.h"
 
 #include <dirent.h>
+#include <sys/stat.h>
+#include <sys/types.h>
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <set>
 #include <string>
 #include <utility>
@@ -47,42 +48,50 @@ absl::StatusOr<Shard> ReadShard(const std::string& path) {
   return Shard{path, *std::move(header)};
 }
 
-// The shards that an index names, each with the tensors that it gives them.
-absl::StatusOr<std::vector<Shard>> ReadIndex(const std::string& path) {
+absl::StatusOr<std::string> ReadJson(const std::string& path) {
   FERRY_ASSIGN_OR_RETURN(const auto file, ByteSource::OpenFile(path));
-  FERRY_ASSIGN_OR_RETURN(const std::string text,
-                         file->Head(SafetensorsHeader::kMaxJsonBytes + 1));
+  return file->Head(SafetensorsHeader::kMaxJsonBytes + 1);
+}
+
+// The shards in `folder` that an index names. As in transformers, the index
+// only says which files to read: all that they hold is loaded, and of two
+// tensors with one name, the one in the later file.
+absl::StatusOr<std::vector<Shard>> ReadIndex(const std::string& path,
+                                             const std::string& folder) {
+  FERRY_ASSIGN_OR_RETURN(const std::string text, ReadJson(path));
   FERRY_ASSIGN_OR_RETURN(const auto files,
                          internal::ParseSafetensorsIndex(text));
-  std::map<std::string, std::set<std::string>> tensors_of;
-  for (const auto& [tensor, name] : files) tensors_of[name].insert(tensor);
-
-  const std::string folder = path.substr(0, path.rfind('/') + 1);
+  std::set<std::string> names;
+  for (const auto& [tensor, name] : files) names.insert(name);
   std::vector<Shard> shards;
-  for (auto& listed : tensors_of) {
-    FERRY_ASSIGN_OR_RETURN(Shard shard, ReadShard(folder + listed.first));
-    std::set<std::string>& wanted = listed.second;
-    std::erase_if(shard.header.entries, [&](const auto& entry) {
-      return wanted.erase(entry.name) == 0;
+  for (const std::string& name : names) {
+    FERRY_ASSIGN_OR_RETURN(shards.emplace_back(), ReadShard(folder + name));
+  }
+  std::set<std::string> taken;
+  for (size_t i = shards.size(); i-- > 0;) {
+    std::erase_if(shards[i].header.entries, [&](const auto& entry) {
+      return !taken.insert(entry.name).second;
     });
-    if (!wanted.empty()) {
-      return absl::DataLossError(absl::StrCat(
-          "tensor \"", *wanted.begin(), "\" is not in ", shard.path,
-          "; the index and the shards come from different checkpoints"));
-    }
-    shards.push_back(std::move(shard));
   }
   return shards;
 }
 
-// `path` itself, or the one index or else the one checkpoint in that folder.
-absl::StatusOr<std::string> FindCheckpoint(const std::string& path) {
-  DIR* folder = opendir(path.c_str());
-  if (folder == nullptr) return path;
+bool Is(mode_t type, const std::string& path) {
+  struct stat info = {};
+  return stat(path.c_str(), &info) == 0 && (info.st_mode & S_IFMT) == type;
+}
+
+// The one index, or else the one file, under whatever name.
+absl::StatusOr<std::string> FindOnlyCheckpoint(const std::string& folder) {
+  DIR* listing = opendir(folder.c_str());
+  if (listing == nullptr) {
+    return absl::PermissionDeniedError(
+        folder + " cannot be listed; name the file to load");
+  }
   std::vector<std::string> indices;
   std::vector<std::string> files;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this DIR.
-  while (const dirent* entry = readdir(folder)) {
+  while (const dirent* entry = readdir(listing)) {
     const std::string name = entry->d_name;
     if (name.front() == '.') continue;
     if (absl::EndsWith(name, ".safetensors.index.json")) {
@@ -90,12 +99,46 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& path) {
     }
     if (absl::EndsWith(name, ".safetensors")) files.push_back(name);
   }
-  closedir(folder);
+  closedir(listing);
   const std::vector<std::string>& found = indices.empty() ? files : indices;
-  if (found.size() == 1) return absl::StrCat(path, "/", found[0]);
-  return absl::InvalidArgumentError(absl::StrCat(
-      path, " holds ", files.size(), " *.safetensors files and ",
-      indices.size(), " *.safetensors.index.json files; name the one to load"));
+  if (found.size() != 1) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(folder, " holds ", files.size(),
+                     " *.safetensors files and ", indices.size(),
+                     " *.safetensors.index.json files; name the one to load"));
+  }
+  if (absl::StrContains(found[0], "-of-0") &&
+      !absl::StrContains(found[0], "-00001-of-00001")) {
+    return absl::NotFoundError(
+        absl::StrCat(folder, " holds only the shard ", found[0],
+                     "; fetch the others and their index, or name that file to "
+                     "load it alone"));
+  }
+  return found[0];
+}
+
+// The name of what transformers would load from `folder`, which ends in "/".
+absl::StatusOr<std::string> FindCheckpoint(const std::string& folder) {
+  if (const std::string config = folder + "config.json"; Is(S_IFREG, config)) {
+    absl::StatusOr<std::string> named = ReadJson(config);
+    if (named.ok()) named = internal::WeightsNamedByConfig(*named);
+    if (!named.ok()) return Annotate(named.status(), config);
+    if (!named->empty()) return named;
+  }
+  // Saving a sharded model again as one file leaves its index behind.
+  for (const char* name :
+       {"model.safetensors", "model.safetensors.index.json"}) {
+    if (Is(S_IFREG, folder + name)) return name;
+  }
+  for (const char* name :
+       {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (!Is(S_IFREG, folder + name)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(folder, " holds its model as ", name,
+                     "; save it again as safetensors, or name the "
+                     "*.safetensors file to load"));
+  }
+  return FindOnlyCheckpoint(folder);
 }
 
 // Reads the shard's entries into `tensors`.
@@ -116,10 +159,16 @@ absl::Status ReadData(const Shard& shard, const NamedTensor* tensors) {
 
 absl::StatusOr<Checkpoint> LoadSafetensors(PinnedPool& pool,
                                            const std::string& path) {
-  FERRY_ASSIGN_OR_RETURN(const std::string found, FindCheckpoint(path));
+  std::string found = path;
+  std::string folder = path.substr(0, path.rfind('/') + 1);
+  if (Is(S_IFDIR, path)) {
+    folder = path.ends_with('/') ? path : path + "/";
+    FERRY_ASSIGN_OR_RETURN(const std::string name, FindCheckpoint(folder));
+    found = folder + name;
+  }
   std::vector<Shard> shards;
   if (absl::EndsWithIgnoreCase(found, ".json")) {
-    absl::StatusOr<std::vector<Shard>> listed = ReadIndex(found);
+    absl::StatusOr<std::vector<Shard>> listed = ReadIndex(found, folder);
     if (!listed.ok()) return Annotate(listed.status(), found);
     shards = *std::move(listed);
   } else {

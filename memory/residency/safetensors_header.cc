@@ -211,7 +211,14 @@ absl::StatusOr<Layout> LayoutOf(const std::string& what, const FileDType& type,
   if (type.packed_bits == 0) return layout;
   const size_t bits = layout->numel() * type.packed_bits;
   if (bits % 8 != 0) return Damaged(what + " does not end on a byte");
-  return Layout::Contiguous(DType::kBytes, {static_cast<int64_t>(bits / 8)});
+  // A rank of 0 has been refused: one element is less than a byte.
+  const size_t row_bits = shape.back() * type.packed_bits;
+  if (row_bits % 8 == 0) {
+    shape.back() = static_cast<int64_t>(row_bits / 8);
+  } else {
+    shape = {static_cast<int64_t>(bits / 8)};
+  }
+  return Layout::Contiguous(DType::kBytes, shape);
 }
 
 absl::StatusOr<SafetensorsHeader::Entry> Check(RawEntry raw, size_t data_start,
@@ -260,6 +267,12 @@ absl::string_view OtherFormat(absl::string_view start) {
     return "a web page; download the raw file";
   }
   return {};
+}
+
+bool StaysInFolder(const std::string* file) {
+  return file != nullptr && !file->empty() && file->front() != '/' &&
+         !absl::StrContains(*file, '\0') &&
+         !absl::StrContains("/" + *file + "/", "/../");
 }
 
 }  // namespace
@@ -341,9 +354,7 @@ absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(
   std::map<std::string, std::string> files;
   for (auto it = map->begin(); it != map->end(); ++it) {
     const auto* file = it->get_ptr<const std::string*>();
-    if (file == nullptr || file->empty() || file->front() == '/' ||
-        absl::StrContains(*file, '\0') ||
-        absl::StrContains("/" + *file + "/", "/../")) {
+    if (!StaysInFolder(file)) {
       return Damaged(
           absl::StrCat("the index does not name a file in its own "
                        "folder for tensor ",
@@ -352,6 +363,23 @@ absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(
     files[it.key()] = *file;
   }
   return files;
+}
+
+absl::StatusOr<std::string> WeightsNamedByConfig(absl::string_view json) {
+  constexpr const char* kKey = "transformers_weights";
+  // Python writes NaN and Infinity, so other configs need not even be JSON.
+  if (!absl::StrContains(json, kKey)) return "";
+  const Json config = Json::parse(json.begin(), json.end(), nullptr,
+                                  /*allow_exceptions=*/false);
+  const auto named = config.find(kKey);
+  if (!config.is_discarded()) {
+    if (named == config.end() || named->is_null()) return "";
+    const auto* file = named->get_ptr<const std::string*>();
+    if (StaysInFolder(file)) return *file;
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "its ", kKey,
+      " cannot be read as a file in the same folder; name the file to load"));
 }
 
 }  // namespace ferry::internal

@@ -43,6 +43,9 @@ struct SafetensorsHeader {
 absl::StatusOr<std::map<std::string, std::string>> ParseSafetensorsIndex(
     absl::string_view json);
 
+// The file that a transformers "config.json" names for its weights, or nothing.
+absl::StatusOr<std::string> WeightsNamedByConfig(absl::string_view json);
+
 }  // namespace ferry::internal
 
 #endif  // FERRY_MEMORY_RESIDENCY_SAFETENSORS_HEADER_H_

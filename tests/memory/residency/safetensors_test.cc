@@ -54,6 +54,32 @@ std::string TextOf(const Tensor& tensor) {
   return std::string(tensor.data<char>(), tensor.nbytes());
 }
 
+std::string OneByte(const std::string& name, char value) {
+  return FileOf("{" + Entry(name, "U8", "", 0, 1) + "}", {value});
+}
+
+std::string Contents(const Checkpoint& checkpoint) {
+  std::string text;
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    text += name + "=" + TextOf(tensor) + " ";
+  }
+  return text;
+}
+
+TEST(SafetensorsHeaderTest, PackedTypesKeepTheirRows) {
+  const auto layout = [](const char* dtype, const char* shape, size_t size) {
+    return ValueOrDie(
+               Parse(FileOf("{" + Entry("a", dtype, shape, 0, size) + "}",
+                            std::string(size, 'x'))))
+        .entries[0]
+        .layout.ToString();
+  };
+  EXPECT_EQ(layout("F4", "2,3,8", 24), "bytes[2, 3, 4]");
+  EXPECT_EQ(layout("F4", "0,8", 0), "bytes[0, 4]");
+  EXPECT_EQ(layout("F6_E2M3", "5,8", 30), "bytes[5, 6]");
+  EXPECT_EQ(layout("F4", "2,3", 3), "bytes[3]");
+}
+
 TEST(SafetensorsHeaderTest, AcceptsWhatTheFormatAllows) {
   FERRY_EXPECT_OK(Parse(FileOf("{}")));
   FERRY_EXPECT_OK(Parse(FileOf(R"({"__metadata__":null})")));
@@ -158,7 +184,7 @@ TEST_F(SafetensorsTest, LoadsIntoAlignedPinnedMemory) {
   }
   EXPECT_EQ(seen,
             "scalar uint8[] 1;empty float32[0, 3] ;b bfloat16[2, 1] 2345;"
-            "packed bytes[2] 67;");
+            "packed bytes[2, 1] 67;");
   EXPECT_EQ(checkpoint.dtypes[3], "F4");
   EXPECT_EQ(checkpoint.metadata.at("format"), "pt");
 }
@@ -193,16 +219,57 @@ TEST_F(SafetensorsTest, FollowsAnIndex) {
               file_of_c + "\"}}");
     return Load(folder_);
   };
-  FERRY_EXPECT_ERROR(index("1.safetensors"), kDataLoss, "\"c\" is not in");
   FERRY_EXPECT_ERROR(index("../2.safetensors"), kDataLoss, "own folder");
   FERRY_EXPECT_ERROR(index("3.safetensors"), kNotFound, "3.safetensors");
   FERRY_EXPECT_ERROR(Load(Write("config.json", "{}")), kDataLoss, "weight_map");
   EXPECT_EQ(engine_->pinned_pool().stats().reserved_bytes, 0);
   FERRY_ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint,
                              index("2.safetensors"));
-  ASSERT_EQ(checkpoint.tensors.size(), 2);
-  EXPECT_EQ(TextOf(checkpoint.tensors[0].tensor), "2345");
-  EXPECT_EQ(TextOf(checkpoint.tensors[1].tensor), "8");
+  EXPECT_EQ(Contents(checkpoint), "scalar=1 empty= b=2345 packed=67 c=8 ");
+}
+
+TEST_F(SafetensorsTest, AnIndexOnlySaysWhichFilesToRead) {
+  Write("1.safetensors", FileOf("{" + Entry("a", "U8", "", 0, 1) + "," +
+                                    Entry("b", "U8", "", 1, 2) + "}",
+                                "12"));
+  Write("2.safetensors", OneByte("a", '3'));
+  Write("unlisted.safetensors", OneByte("c", '4'));
+  const std::string index =
+      Write("model.safetensors.index.json",
+            R"({"weight_map":{"a":"1.safetensors","absent":"2.safetensors"}})");
+  EXPECT_EQ(Contents(ValueOrDie(Load(folder_))), "b=2 a=3 ");
+  EXPECT_EQ(Contents(ValueOrDie(Load(index))), "b=2 a=3 ");
+}
+
+TEST_F(SafetensorsTest, ChoosesFromAFolderInTheOrderOfTransformers) {
+  const auto loaded = [&] { return Contents(ValueOrDie(Load(folder_ + "/"))); };
+  const std::string shard =
+      Write("model-00001-of-00002.safetensors", OneByte("w", '1'));
+  FERRY_EXPECT_ERROR(Load(folder_), kNotFound, "only the shard");
+  EXPECT_EQ(Contents(ValueOrDie(Load(shard))), "w=1 ");
+
+  Write("other.safetensors", OneByte("w", '2'));
+  Write("other.safetensors.index.json",
+        R"({"weight_map":{"w":"other.safetensors"}})");
+  EXPECT_EQ(loaded(), "w=2 ");
+  Write("pytorch_model.bin", "PK");
+  FERRY_EXPECT_ERROR(Load(folder_), kInvalidArgument, "as pytorch_model.bin");
+  Write("model.safetensors.index.json",
+        R"({"weight_map":{"w":"model-00001-of-00002.safetensors"}})");
+  EXPECT_EQ(loaded(), "w=1 ");
+  Write("model.safetensors", OneByte("w", '3'));
+  for (const char* config :
+       {"", R"({"limit": Infinity})", R"({"transformers_weights": null})"}) {
+    Write("config.json", config);
+    EXPECT_EQ(loaded(), "w=3 ") << config;
+  }
+  Write("config.json", R"({"transformers_weights": "other.safetensors"})");
+  EXPECT_EQ(loaded(), "w=2 ");
+  for (const char* config : {R"({"transformers_weights": "../a.safetensors"})",
+                             R"({"transformers_weights": )"}) {
+    Write("config.json", config);
+    FERRY_EXPECT_ERROR(Load(folder_), kInvalidArgument, "config.json: its");
+  }
 }
 
 }  // namespace
