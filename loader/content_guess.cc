@@ -5,8 +5,8 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
-#include "absl/status/status.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
@@ -19,7 +19,7 @@ namespace {
 // Fewer bytes than this could look like anything by chance.
 constexpr size_t kMinEvidence = 256;
 
-// The largest vocabularies have about 2^18 tokens.
+// The largest vocabularies of text have about 2^18 tokens.
 constexpr uint32_t kImplausibleToken = 1 << 20;
 
 // A character that the end of the sample cuts off counts as valid.
@@ -63,14 +63,36 @@ bool LooksLike64Bit(absl::string_view head) {
   return used[1] == 0 && used[0] >= kMinTokens;
 }
 
+// Whether the high half of every word is small. A tiny vocabulary is small in
+// both halves.
+bool LooksLike32Bit(absl::string_view head) {
+  constexpr uint16_t kSmall = 256;
+  const size_t count = head.size() / 4;
+  uint16_t highest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    highest = std::max(highest, LoadAt<uint16_t>(head, 4 * i + 2));
+  }
+  size_t low_is_larger = 0;
+  for (size_t i = 0; i < count; ++i) {
+    low_is_larger += LoadAt<uint16_t>(head, 4 * i) > highest;
+  }
+  return highest == 0 || (highest < kSmall && low_is_larger > count / 2);
+}
+
 }  // namespace
 
-absl::Status RefuseContainers(absl::string_view head) {
+bool IsGitLfsPointer(absl::string_view head) {
+  constexpr size_t kLongestPointer = 1024;
+  return head.size() < kLongestPointer &&
+         absl::StartsWith(head, "version https://git-lfs.github.com/spec/");
+}
+
+absl::string_view GuessContainer(absl::string_view head) {
   struct Container {
     absl::string_view magic;
     absl::string_view advice;
   };
-  constexpr std::array<Container, 8> kContainers = {{
+  constexpr std::array<Container, 7> kContainers = {{
       {"\x1f\x8b\x08", "compressed with gzip; decompress it"},
       {"\x28\xb5\x2f\xfd", "compressed with zstd; decompress it"},
       {"\xfd\x37zXZ", "compressed with xz; decompress it"},
@@ -78,15 +100,12 @@ absl::Status RefuseContainers(absl::string_view head) {
       {"PK\x03\x04",
        "a zip, .npz or torch.save archive; write the tokens with numpy.save"},
       {"PAR1\x15", "a Parquet table; write the tokens with numpy.save"},
-      {"ARROW1", "an Arrow table; write the tokens with numpy.save"},
-      {"version https://git-lfs", "a Git LFS pointer; run git lfs pull"},
+      {{"ARROW1\0\0", 8}, "an Arrow table; write the tokens with numpy.save"},
   }};
   for (const auto& [magic, advice] : kContainers) {
-    if (absl::StartsWith(head, magic)) {
-      return absl::InvalidArgumentError(absl::StrCat("it is ", advice));
-    }
+    if (absl::StartsWith(head, magic)) return advice;
   }
-  return absl::OkStatus();
+  return {};
 }
 
 bool LooksLikeText(absl::string_view head) {
@@ -102,41 +121,33 @@ bool LooksLikeText(absl::string_view head) {
          (high <= head.size() / 4 || IsUtf8(head));
 }
 
-absl::Status CheckPlausiblyRaw(absl::string_view head, TokenFormat format) {
-  if (head.size() < kMinEvidence) return absl::OkStatus();
-  const auto mislabelled = [&](absl::string_view content,
-                               absl::string_view better) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it was named as ", TokenFormatName(format),
-                     ", but holds ", content, "; name the format ", better));
-  };
+std::string DoubtAboutRaw(absl::string_view head, TokenFormat format,
+                          uint32_t vocab_size) {
+  if (const absl::string_view kind = GuessContainer(head); !kind.empty()) {
+    return absl::StrCat("it starts as if it were ", kind);
+  }
+  if (head.size() < kMinEvidence) return "";
   if (LooksLike64Bit(head)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "it was named as ", TokenFormatName(format),
-        ", but holds 64-bit numbers, which no raw format reads; write the "
-        "tokens with numpy.save(path, numpy.fromfile(file, numpy.int64))"));
+    return "it seems to hold 64-bit numbers, which no raw format reads; write "
+           "the tokens with numpy.save(path, numpy.fromfile(file, "
+           "numpy.int64))";
   }
   const Words words = CountWords(head);
-  if (words.distinct_runs < words.count / 2) return absl::OkStatus();
+  if (words.distinct_runs < words.count / 2) return "";
   if (LooksLikeText(head) && IsUtf8(head) && absl::StrContains(head, ' ')) {
-    return mislabelled("text", "text");
+    return "it seems to hold text; name the format text";
   }
-  if (format == TokenFormat::kRaw32 && words.implausible > words.count / 2) {
-    return mislabelled("numbers in the millions", "raw16");
+  // With a vocabulary, reading checks every token.
+  if (format == TokenFormat::kRaw32 && vocab_size == 0 &&
+      words.implausible > words.count / 2) {
+    return "it holds numbers in the millions; give vocab_size if they are "
+           "tokens, or else name the format raw16";
   }
-  if (format == TokenFormat::kRaw16 && words.implausible == 0) {
-    // A tiny vocabulary is small in both halves of a word.
-    size_t low_is_large = 0;
-    size_t high_is_zero = 0;
-    for (size_t i = 0; i < words.count; ++i) {
-      low_is_large += LoadAt<uint16_t>(head, 4 * i) >= kImplausibleToken >> 16;
-      high_is_zero += LoadAt<uint16_t>(head, 4 * i + 2) == 0;
-    }
-    if (low_is_large > words.count / 2 || high_is_zero == words.count) {
-      return mislabelled("next to nothing in every second token", "raw32");
-    }
+  if (format == TokenFormat::kRaw16 && LooksLike32Bit(head)) {
+    return "it holds next to nothing in every second token; name the format "
+           "raw32";
   }
-  return absl::OkStatus();
+  return "";
 }
 
 }  // namespace ferry::internal

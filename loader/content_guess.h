@@ -4,20 +4,28 @@
 #ifndef FERRY_LOADER_CONTENT_GUESS_H_
 #define FERRY_LOADER_CONTENT_GUESS_H_
 
-#include "absl/status/status.h"
+#include <cstdint>
+#include <string>
+
 #include "absl/strings/string_view.h"
 #include "ferry/loader/token_format.h"
 
 namespace ferry::internal {
 
-// Fails, with a remedy, for an archive, a table or a Git LFS pointer.
-absl::Status RefuseContainers(absl::string_view head);
+bool IsGitLfsPointer(absl::string_view head);
+
+// For what starts like an archive or a table, its kind and the remedy, to
+// follow "it is". Otherwise nothing.
+absl::string_view GuessContainer(absl::string_view head);
 
 // UTF-8, or a one-byte Western encoding.
 bool LooksLikeText(absl::string_view head);
 
-// Fails if the bytes are plainly not tokens of the raw `format`.
-absl::Status CheckPlausiblyRaw(absl::string_view head, TokenFormat format);
+// What the bytes look like, with the remedy, if not like tokens of the raw
+// `format`. Any bytes can be tokens, so this is no ground for a refusal.
+// `vocab_size` is 0 if it is unknown.
+std::string DoubtAboutRaw(absl::string_view head, TokenFormat format,
+                          uint32_t vocab_size);
 
 }  // namespace ferry::internal
 

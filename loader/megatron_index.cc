@@ -37,13 +37,17 @@ absl::StatusOr<DType> DTypeOfCode(int code) {
       return DType::kInt64;
     case 8:
       return DType::kUInt16;
+    case 9:  // This and the next come from forks of Megatron-LM.
+      return DType::kUInt32;
+    case 10:
+      return DType::kUInt64;
     case 6:
     case 7:
       return absl::InvalidArgumentError(absl::StrCat(
           "its dtype code is ", code, ", a float, but tokens are integers"));
     default:
       return absl::DataLossError(
-          absl::StrCat("its dtype code is ", code, "; 1 to 8 are known"));
+          absl::StrCat("its dtype code is ", code, "; 1 to 10 are known"));
   }
 }
 

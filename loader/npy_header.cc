@@ -75,6 +75,7 @@ class Scanner {
 struct Description {
   std::optional<absl::string_view> descr;
   std::optional<std::vector<uint64_t>> shape;
+  bool fortran_order = false;
 };
 
 absl::StatusOr<Description> ParseDictionary(absl::string_view text) {
@@ -96,9 +97,9 @@ absl::StatusOr<Description> ParseDictionary(absl::string_view text) {
       result.shape = scanner.TakeShape();
       valid = result.shape.has_value();
     } else {
-      // The order makes no difference in one dimension.
+      result.fortran_order = scanner.Take("True");
       valid = *key == "fortran_order" &&
-              (scanner.Take("False") || scanner.Take("True"));
+              (result.fortran_order || scanner.Take("False"));
     }
     scanner.Take(",");
   }
@@ -162,12 +163,24 @@ absl::StatusOr<TokenShard> ParseNpyHeader(absl::string_view head) {
                          ParseDictionary(head.substr(start, size)));
   TokenShard shard = {.format = TokenFormat::kNpy, .data_offset = start + size};
   FERRY_RETURN_IF_ERROR(ParseDescr(*description.descr, shard));
-  if (description.shape->size() != 1) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "its shape is (", absl::StrJoin(*description.shape, ", "),
-        "), but tokens have one dimension; save array.reshape(-1)"));
+  const std::vector<uint64_t>& shape = *description.shape;
+  if (shape.empty() || shape.size() > 2) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("its shape is (", absl::StrJoin(shape, ", "),
+                     "), but tokens have one dimension, or two for rows; save "
+                     "array.reshape(-1)"));
   }
-  shard.tokens = description.shape->front();
+  const uint64_t rows = shape.size() == 2 ? shape.front() : 1;
+  if (description.fortran_order && rows > 1 && shape.back() > 1) {
+    return absl::InvalidArgumentError(
+        "its rows are stored in Fortran order; save "
+        "numpy.ascontiguousarray(array)");
+  }
+  if (__builtin_mul_overflow(rows, shape.back(), &shard.tokens)) {
+    return absl::DataLossError(
+        absl::StrCat("its NumPy header is damaged: the shape is (",
+                     absl::StrJoin(shape, ", "), ")"));
+  }
   return shard;
 }
 

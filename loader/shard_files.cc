@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
+#include <cstdio>
 #include <map>
 #include <memory>
 #include <string>
@@ -147,15 +149,19 @@ absl::StatusOr<TokenShard> ReadShard(const std::string& path,
   const bool paired = is_index || (is_data && MayExist(Sibling(path, ".idx")));
   if ((format == TokenFormat::kMegatron && (is_index || is_data)) ||
       (format == TokenFormat::kAuto && paired)) {
-    return ReadPair(path);
+    absl::StatusOr<TokenShard> pair = ReadPair(path);
+    if (pair.ok() || format != TokenFormat::kAuto || is_index) return pair;
+    // A file with a header of its own does not depend on what lies beside it.
+    absl::StatusOr<TokenShard> alone = ReadSingle(path, format);
+    return alone.ok() ? alone : pair;
   }
   absl::StatusOr<TokenShard> shard = ReadSingle(path, format);
   FERRY_RETURN_IF_ERROR(Annotate(shard.status(), path));
-  if (paired &&
-      (format == TokenFormat::kRaw16 || format == TokenFormat::kRaw32)) {
-    // An index that can be read knows the width better than the user.
+  if (paired && IsRaw(format)) {
+    // An index that fits the file to the byte is no guess.
     const absl::StatusOr<TokenShard> index = ReadIndex(Sibling(path, ".idx"));
-    if (index.ok() && SizeOf(index->dtype) != SizeOf(shard->dtype)) {
+    if (index.ok() && SizeOf(index->dtype) != SizeOf(shard->dtype) &&
+        CheckShardSize(*index, shard->tokens * SizeOf(shard->dtype)).ok()) {
       return absl::InvalidArgumentError(absl::StrCat(
           path, ": it was named as ", TokenFormatName(format),
           ", but the Megatron index beside it says ", DTypeName(index->dtype),
@@ -230,6 +236,23 @@ absl::StatusOr<std::vector<TokenShard>> FindShards(
     for (TokenShard& shard : more) shards.push_back(std::move(shard));
   }
   return shards;
+}
+
+void WarnIfMislabelled(absl::Span<const TokenShard> shards,
+                       uint32_t vocab_size) {
+  for (const TokenShard& shard : shards) {
+    if (!IsRaw(shard.format)) continue;
+    const auto file = ByteSource::OpenFile(shard.path);
+    if (!file.ok()) continue;  // Reading the tokens reports it.
+    const std::string doubt =
+        DoubtAboutFormat(**file, shard.format, vocab_size);
+    if (doubt.empty()) continue;
+    const std::string warning = absl::StrCat(
+        "ferry: ", shard.path, " is read as ", TokenFormatName(shard.format),
+        ", as named, but ", doubt, "\n");
+    std::fputs(warning.c_str(), stderr);
+    return;
+  }
 }
 
 }  // namespace ferry::internal

@@ -2,6 +2,7 @@
 #define FERRY_LOADER_SHARD_FILES_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,11 @@ namespace ferry::internal {
 // Megatron pair count once, wherever they are named. Errors name the file.
 absl::StatusOr<std::vector<TokenShard>> FindShards(
     absl::Span<const std::string> patterns, TokenFormat format, size_t limit);
+
+// Names on standard error the first raw shard that looks like something else.
+// `vocab_size` is 0 if it is unknown.
+void WarnIfMislabelled(absl::Span<const TokenShard> shards,
+                       uint32_t vocab_size);
 
 }  // namespace ferry::internal
 

@@ -38,19 +38,27 @@ std::optional<TokenFormat> FormatByMagic(absl::string_view head) {
   return std::nullopt;
 }
 
+absl::Status HasOtherHeader(TokenFormat named, TokenFormat found) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "it was named as ", TokenFormatName(named), ", but has the header of ",
+      TokenFormatName(found), "; name that format, or none"));
+}
+
 absl::StatusOr<TokenFormat> ChooseFormat(absl::string_view head,
                                          TokenFormat named) {
-  if (named == TokenFormat::kText) return named;
+  if (IsGitLfsPointer(head)) {
+    return absl::InvalidArgumentError(
+        "it is a Git LFS pointer; run git lfs pull");
+  }
+  if (named == TokenFormat::kText || IsRaw(named)) return named;
   if (const std::optional<TokenFormat> found = FormatByMagic(head)) {
     if (named == TokenFormat::kAuto || named == *found) return *found;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "it was named as ", TokenFormatName(named), ", but has the header of ",
-        TokenFormatName(*found), "; name that format, or none"));
+    return HasOtherHeader(named, *found);
   }
-  FERRY_RETURN_IF_ERROR(RefuseContainers(head));
-  if (named == TokenFormat::kRaw16 || named == TokenFormat::kRaw32) {
-    FERRY_RETURN_IF_ERROR(CheckPlausiblyRaw(head, named));
-    return named;
+  if (const absl::string_view kind = GuessContainer(head); !kind.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it seems to be ", kind,
+                     ". If it holds raw tokens, name their format"));
   }
   if (named != TokenFormat::kAuto) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -118,7 +126,30 @@ absl::StatusOr<TokenShard> Describe(const ByteSource& file,
   }
 }
 
+absl::StatusOr<TokenShard> DescribeChecked(const ByteSource& file,
+                                           absl::string_view head,
+                                           TokenFormat format) {
+  FERRY_ASSIGN_OR_RETURN(TokenShard shard, Describe(file, head, format));
+  if (format != TokenFormat::kMegatron) {
+    FERRY_RETURN_IF_ERROR(CheckShardSize(shard, file.size()));
+  }
+  return shard;
+}
+
 }  // namespace
+
+std::string DoubtAboutFormat(const ByteSource& file, TokenFormat format,
+                             uint32_t vocab_size) {
+  if (!IsRaw(format)) return "";
+  const absl::StatusOr<std::string> head = file.Head(kHeadSize);
+  if (!head.ok()) return "";  // Reading the tokens reports it.
+  if (const std::optional<TokenFormat> found = FormatByMagic(*head)) {
+    return absl::StrCat("it starts like a damaged file of the format ",
+                        TokenFormatName(*found),
+                        "; name that format to see what is wrong");
+  }
+  return DoubtAboutRaw(*head, format, vocab_size);
+}
 
 absl::Status UndetectableFormat() {
   return absl::InvalidArgumentError(
@@ -150,11 +181,13 @@ absl::StatusOr<TokenShard> ParseTokenHeader(const ByteSource& file,
   if (file.size() == 0) return absl::InvalidArgumentError("it is empty");
   FERRY_ASSIGN_OR_RETURN(const std::string head, file.Head(kHeadSize));
   FERRY_ASSIGN_OR_RETURN(format, ChooseFormat(head, format));
-  FERRY_ASSIGN_OR_RETURN(TokenShard shard, Describe(file, head, format));
-  if (format != TokenFormat::kMegatron) {
-    FERRY_RETURN_IF_ERROR(CheckShardSize(shard, file.size()));
+  // Tokens can spell a magic number by chance, but not a whole header that
+  // agrees with the file's size.
+  if (const std::optional<TokenFormat> found = FormatByMagic(head);
+      found && IsRaw(format) && DescribeChecked(file, head, *found).ok()) {
+    return HasOtherHeader(format, *found);
   }
-  return shard;
+  return DescribeChecked(file, head, format);
 }
 
 }  // namespace ferry::internal

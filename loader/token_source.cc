@@ -47,6 +47,7 @@ absl::StatusOr<std::shared_ptr<const TokenSource>> TokenSource::Open(
     source->fingerprint_ =
         internal::Mix(source->fingerprint_, shard.fingerprint);
   }
+  internal::WarnIfMislabelled(source->shards_, options.vocab_size);
   return source;
 }
 

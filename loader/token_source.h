@@ -29,7 +29,9 @@ class TokenSource {
   };
 
   // Checks the header of every shard. A pattern is a path, a Megatron prefix,
-  // or a glob, whose matches are taken in byte order.
+  // or a glob, whose matches are taken in byte order. A raw file is read as it
+  // is named; if it looks like something else, a line on standard error says
+  // so.
   static absl::StatusOr<std::shared_ptr<const TokenSource>> Open(
       absl::Span<const std::string> patterns, const Options& options);
   static absl::StatusOr<std::shared_ptr<const TokenSource>> Open(

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -61,6 +62,27 @@ class TokenSourceTest : public ::testing::Test, public TempFolder {
                  const TokenSource::Options& options = {}) {
     const std::string path = Write("bad", bytes);
     ExpectRefusal(path, path, cause, options);
+  }
+
+  // Expects `bytes` to be read as they are named, and returns the warning.
+  std::string ReadAsNamed(const std::string& bytes,
+                          const TokenSource::Options& options) {
+    ::testing::internal::CaptureStderr();
+    const auto source = TokenSource::Open(Write("named", bytes), options);
+    std::string warning = ::testing::internal::GetCapturedStderr();
+    FERRY_EXPECT_OK(source.status());
+    if (!source.ok()) return warning;
+    Tokens tokens((*source)->tokens());
+    FERRY_EXPECT_OK((*source)->Read(0, absl::MakeSpan(tokens)));
+    EXPECT_EQ(RawBytes(tokens, options.format == kRaw16 ? 2 : 4), bytes);
+    return warning;
+  }
+
+  void ExpectDoubt(const std::string& bytes,
+                   const TokenSource::Options& options,
+                   const std::string& doubt) {
+    const std::string warning = ReadAsNamed(bytes, options);
+    EXPECT_TRUE(absl::StrContains(warning, doubt)) << warning;
   }
 };
 
@@ -163,8 +185,11 @@ TEST_F(TokenSourceTest, RefusesWhatIsNotAFileOfTokens) {
   ExpectRefusal(Path("pipe"), Path("pipe"), "pipe");
   ExpectRefusal(Write("tiny.bin", "abcd"), Path("tiny.bin"), "raw16");
   ExpectBad(RawBytes(Realistic(500), 2), "cannot be detected");
-  ExpectBad("\x1f\x8b\x08\x08", "gzip", {kRaw16});
-  ExpectBad("version https://git-lfs.github.com/spec/v1\n", "git lfs pull");
+  ExpectBad("\x1f\x8b\x08\x08", "gzip");
+  for (const TokenFormat format : {kAuto, kRaw16, kText}) {
+    ExpectBad("version https://git-lfs.github.com/spec/v1\n", "git lfs pull",
+              {format});
+  }
   ExpectBad(std::string("\xff\xfeh\0", 4), "UTF-16");
   for (const TokenFormat format : {kAuto, kLlmc, kRaw16, kNpy, kText}) {
     ExpectBad("", "empty", {format});
@@ -180,7 +205,11 @@ TEST_F(TokenSourceTest, RefusesDamagedHeaders) {
   ExpectBad(std::string(llmc).replace(4, 1, "\7"), "version is 7");
   ExpectBad(std::string(llmc).replace(8, 4, Pack({-1}, 4)), "truncated");
   ExpectBad(NpyBytes({1}, "<f4"), "'<f4', but tokens are integers");
-  ExpectBad(NpyHeader("{'descr': '<u2', 'shape': (2, 3)}"), "(2, 3)");
+  ExpectBad(NpyHeader("{'descr': '<u2', 'shape': (2, 3, 4)}"), "(2, 3, 4)");
+  ExpectBad(NpyHeader("{'descr':'<u2','fortran_order':True,'shape':(2, 3)}"),
+            "Fortran order");
+  ExpectBad(NpyHeader("{'descr':'<u2','shape':(4294967296, 4294967296)}"),
+            "damaged");
   ExpectBad(NpyHeader("{'descr': '<u2', 'shape': ()}"), "one dimension");
   ExpectBad(NpyHeader("{'descr': [('a', '<u2')]}"), "structured");
   ExpectBad(NpyHeader("{'descr': '<u2', 'shape': (-1,)}"), "damaged");
@@ -212,7 +241,7 @@ TEST_F(TokenSourceTest, CountsAPairOnceWhereverItsTwoFilesAreNamed) {
   EXPECT_EQ(read({"m1.bin", "m1.idx", "m1.bin", "m1.idx"}), (Tokens{1, 1}));
 }
 
-TEST_F(TokenSourceTest, RefusesRaw64BitTokens) {
+TEST_F(TokenSourceTest, WarnsOfRaw64BitTokens) {
   Tokens padded = Realistic(40);
   padded.resize(1000);
   Tokens masked = Realistic(1000);
@@ -222,8 +251,7 @@ TEST_F(TokenSourceTest, RefusesRaw64BitTokens) {
     for (const int32_t token : tokens) {
       words.insert(words.end(), {token, token < 0 ? -1 : 0});
     }
-    ExpectBad(RawBytes(words, 4), "holds 64-bit numbers", {kRaw16});
-    ExpectBad(RawBytes(words, 4), "numpy.save", {kRaw32});
+    ExpectDoubt(RawBytes(words, 4), {kRaw16}, "64-bit numbers");
   }
 }
 
@@ -232,19 +260,65 @@ TEST_F(TokenSourceTest, RefusesMislabelledFiles) {
   ExpectBad(LlmcBytes(tokens), "header of llmc", {kRaw16});
   ExpectBad(NpyBytes(tokens), "header of npy", {kLlmc});
   ExpectBad(RawBytes(tokens, 2), "magic number", {kLlmc});
-  ExpectBad(RawBytes(tokens, 2), "name the format raw16", {kRaw32});
-  ExpectBad(RawBytes(tokens, 4), "name the format raw32", {kRaw16});
   ExpectBad(RawBytes(tokens, 2) + "x", "no multiple of 2", {kRaw16});
+  ExpectBad(RawBytes(tokens, 2), "that the format is raw32", {kRaw32, 50257});
+}
+
+TEST_F(TokenSourceTest, BelievesANamedFormatAndWarnsIfItLooksWrong) {
+  Tokens items(1000);
+  for (size_t i = 0; i < items.size(); ++i) {
+    items[i] = static_cast<int32_t>(i * 1'234'577 % 3'000'000);
+  }
+  EXPECT_EQ(ReadAsNamed(RawBytes(items, 4), {kRaw32, 3'000'000}), "");
+  ExpectDoubt(RawBytes(items, 4), {kRaw32},
+              "named is read as raw32, as named, but it holds numbers");
+  ExpectDoubt(RawBytes(Realistic(1000), 4), {kRaw16}, "name the format raw32");
+  ExpectDoubt(RawBytes(items, 4), {kRaw16}, "name the format raw32");
   std::string text;
   for (int i = 0; i < 20; ++i) text += "In the beginning. ";
-  ExpectBad(text, "name the format text", {kRaw16});
+  ExpectDoubt(text, {kRaw16}, "name the format text");
 
-  // Tiny vocabularies, constant runs and counters are not mislabelled.
-  Tokens bases = tokens;
+  // Tiny vocabularies, constant runs and counters raise no doubt.
+  Tokens bases = Realistic(1000);
   for (int32_t& base : bases) base %= 4;
-  for (const Tokens& odd : {bases, Tokens(1000, 0), CountingTokens(1000)}) {
-    EXPECT_EQ(ReadAll(Write("a", RawBytes(odd, 2)), kRaw16), odd);
-    EXPECT_EQ(ReadAll(Write("a", RawBytes(odd, 4)), kRaw32), odd);
+  for (const Tokens& odd :
+       {Realistic(1000), bases, Tokens(1000, 0), CountingTokens(1000)}) {
+    EXPECT_EQ(ReadAsNamed(RawBytes(odd, 2), {kRaw16}), "");
+    EXPECT_EQ(ReadAsNamed(RawBytes(odd, 4), {kRaw32}), "");
+  }
+}
+
+TEST_F(TokenSourceTest, TokensMaySpellAMagicNumber) {
+  const std::string rest = RawBytes(Realistic(1000), 2);
+  for (const std::string& magic : std::vector<std::string>{
+           "\x1f\x8b\x08\x01", "\x28\xb5\x2f\xfd", "PK\x03\x04", "\x93NUMPY",
+           Pack({20240520, 1}, 4), MegatronIndex({1}, 8, 2).substr(0, 10)}) {
+    ExpectDoubt(magic + rest, {kRaw16}, "it starts");
+  }
+  EXPECT_EQ(ReadAll(Write("text", "ARROW1 points up")).size(), 16);
+}
+
+TEST_F(TokenSourceTest, AnIndexThatDoesNotFitRefusesNoOtherFormat) {
+  const Tokens tokens = {1, 2, 3, 4};
+  for (const std::string& index :
+       {MegatronIndex({7}, 4, 4), std::string("notes")}) {
+    Write("a.idx", index);
+    EXPECT_EQ(ReadAll(Write("a.bin", LlmcBytes(tokens))), tokens);
+    EXPECT_EQ(ReadAll(Write("a.bin", RawBytes(tokens, 2)), kRaw16), tokens);
+  }
+}
+
+TEST_F(TokenSourceTest, ReadsRowsOfTokensAndTheUnsignedTypesOfMegatronsForks) {
+  const Tokens tokens = {1, 2, 3, 4, 5, 6};
+  EXPECT_EQ(
+      ReadAll(Write(
+          "rows",
+          NpyHeader("{'descr':'<u2','fortran_order':False,'shape':(2, 3)}") +
+              RawBytes(tokens, 2))),
+      tokens);
+  for (const auto& [code, width] : {std::pair(9, 4), std::pair(10, 8)}) {
+    Write("m.idx", MegatronIndex({2, 4}, code, width));
+    EXPECT_EQ(ReadAll(Write("m.bin", RawBytes(tokens, width))), tokens);
   }
 }
 
