@@ -1,5 +1,8 @@
 """What Ferry raises. Each class is also the built-in or PyTorch error of its kind."""
 
+import errno
+import os
+
 import torch
 
 
@@ -16,7 +19,7 @@ class NotFoundError(Error, FileNotFoundError):
 
 
 class OutOfMemoryError(Error, torch.OutOfMemoryError):
-    """The device, the pinned pool or a buffer has no room."""
+    """The device, the pinned pool or a buffer has no room. Batch-size finders recognise it."""
 
 
 class DeadlineExceededError(Error, TimeoutError):
@@ -33,5 +36,20 @@ _CLASSES: dict[int, type[Error]] = {
 }
 
 
+# Accelerate, Lightning, Composer and others know the error by these words, not by its class.
+_FINDERS_LOOK_FOR = "CUDA out of memory. "
+# A full disk, or no more files or threads, has the same code, and a smaller batch does not help.
+_NOT_MEMORY = [
+    os.strerror(number)
+    for number in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
+]
+
+
 def _from_status(code: int, message: bytes) -> Error:
-    return _CLASSES.get(code, Error)(message.decode(errors="backslashreplace"))
+    kind = _CLASSES.get(code, Error)
+    text = message.decode(errors="backslashreplace")
+    if kind is OutOfMemoryError and not any(
+        words in text for words in (_FINDERS_LOOK_FOR, *_NOT_MEMORY)
+    ):
+        text += f" (Treat this like {_FINDERS_LOOK_FOR}A smaller batch may fit.)"
+    return kind(text)
