@@ -146,6 +146,8 @@ class Loader {
   // (device tensors, host tensors, index, epoch), or None at the end.
   py::object Next(py::handle into) {
     auto& ring = staging_.cast<Staging&>();
+    const HostScope scope =
+        CountHostTime(ring.runtime().get(), FERRY_HOST_BATCHES);
     FerryStream* stream = ring.runtime().CurrentStream();
     const Destinations destinations = ring.ReadDestinations(into, stream);
     FerryTokenBatch batch = {};
