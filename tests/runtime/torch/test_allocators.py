@@ -1,0 +1,75 @@
+"""Every feature is right, and silent, under each of PyTorch's CUDA allocators."""
+
+import os
+import subprocess
+
+import pytest
+from helpers import python_command
+
+PROGRAM = """
+    import copy, warnings
+    import ferry, torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True)
+    saved = {"device_budget": "2MiB", "compression": "LOSSLESS"}
+    rt = ferry.Runtime({"saved_tensors": saved})
+    plain = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(4)))
+    model, spare = copy.deepcopy(plain), copy.deepcopy(plain)
+    plain.to(rt.device)
+    data = [{"x": torch.randn(512, 512), "rows": torch.eye(4).to_sparse()} for _ in range(6)]
+    expected = []
+    for batch in data:
+        loss = plain(batch["x"].to(rt.device)).tanh().square().sum()
+        loss.backward()
+        expected.append(loss.item())
+
+    # Many of PyTorch's warnings come only once in a process.
+    torch.set_warn_always(True)
+    warnings.simplefilter("error")
+    rt.move(spare, "device")
+    if rt.device.type == "cuda":
+        rt.record_stream(spare, torch.cuda.current_stream())
+    rt.move(spare, "pinned")
+    rt.buffers.flatten(nn.Linear(8, 8).to(rt.device).parameters()).zero_grad()
+    losses = []
+    with rt.stream_weights(list(model), "5MiB"):
+        for batch in rt.batches(data):
+            with rt.saved_tensors():
+                loss = ferry.recompute(torch.tanh)(model(batch["x"])).square().sum()
+            loss.backward()
+            losses.append(rt.to_host(loss))
+        assert [loss.wait().item() for loss in losses] == expected
+        for ours, theirs in zip(model.parameters(), plain.parameters()):
+            assert torch.equal(ours.grad.cpu(), theirs.grad.cpu())
+    assert rt.stats()["saved_tensors"]["offloaded_bytes"] > 0
+    rt.summary(), rt.advice(), rt.trim(), rt.free(spare)
+"""
+
+GPU_ALLOCATORS = {
+    "expandable": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    "async": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+    "uncached": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({}, id="default"),
+        *(pytest.param(v, id=k, marks=pytest.mark.gpu) for k, v in GPU_ALLOCATORS.items()),
+    ],
+)
+def test_training_is_right_and_raises_no_warning(settings):
+    result = subprocess.run(
+        python_command(PROGRAM),
+        capture_output=True,
+        text=True,
+        timeout=240,
+        env=os.environ | settings,
+    )
+    assert result.returncode == 0, result.stderr
+    # A warning on a thread of autograd's or Ferry's is printed, not raised.
+    assert "Warning" not in result.stderr
+    assert "ferry" not in result.stderr
