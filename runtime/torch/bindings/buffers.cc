@@ -304,6 +304,10 @@ void BindBuffers(py::module_& module) {
       .def("describe", &Buffer::Describe)
       .def("allocate", &Buffer::Allocate)
       .def("allocate_within", &Buffer::AllocateWithin)
+      .def_static("share_version",
+                  [](py::handle part, py::handle whole) {
+                    return ShareVersion(Unpack(part), Unpack(whole));
+                  })
       .def("get_data", &Buffer::GetData)
       .def("record_stream", &Buffer::RecordStream)
       .def("reset", &Buffer::Reset)

@@ -206,6 +206,29 @@ def test_compat_notices_a_saved_view_changed_through_get_data(device):
         loss.backward()
 
 
+def test_compat_notices_a_saved_view_changed_through_data_in_every_round(device):
+    buffer = compat.MemoryBuffer("whole", 4, torch.float32, False)
+    data, weight = buffer.data, torch.ones(4, device=device, requires_grad=True)
+    for _ in range(3):
+        loss = (buffer.add(torch.ones(4, device=device)) * weight).sum()
+        data.mul_(5)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        buffer.reset()
+        assert buffer.data is data
+        assert not buffer.is_stale(data)
+
+
+def test_compat_notices_saved_data_that_the_next_round_overwrites(device):
+    buffer = compat.MemoryBuffer("again", 4, torch.float32, False)
+    buffer.add(torch.ones(4, device=device))
+    loss = (buffer.data * torch.ones(4, device=device, requires_grad=True)).sum()
+    buffer.reset()
+    buffer.add(torch.zeros(4, device=device))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64, torch.complex128])
 @pytest.mark.parametrize("inference", [False, True])
 def test_compat_views_lie_end_to_end_until_a_reset(device, dtype, inference):

@@ -53,6 +53,7 @@ class MemoryBuffer(_buffers.MemoryBuffer):
     def _adopt(self, native: _C.Buffer) -> MemoryBuffer:
         super().__init__(native)
         self._samples = 0
+        native.share_version(self.data, self._counters[0])
         _print_on_first_rank(
             f"> building the {self.name} memory buffer with {self.numel} num elements and "
             f"{self.dtype} dtype ({self.data.nbytes / 2**20:.1f} MB)..."
@@ -72,7 +73,7 @@ class MemoryBuffer(_buffers.MemoryBuffer):
         return float(round(self.average_usage() * self.total_value)) if self._samples else 0.0
 
     def _next_view(self, shape: Sequence[int]) -> torch.Tensor:
-        # As in the original, all views and `get_data()` share one version counter.
+        # As in the original, all views, `data` and `get_data()` share one version counter.
         return self._native.allocate_within(self._counters[0], shape)
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -80,6 +81,13 @@ class MemoryBuffer(_buffers.MemoryBuffer):
             return super().add(tensor)
         except (InvalidArgumentError, OutOfMemoryError) as error:
             raise _RefusalError(str(error)) from None
+
+    def reset(self) -> None:
+        # `data` stays the same object, and must not meet a version at which it was saved.
+        version = (self.data._version + 1) % (_buffers._STALE // 2)
+        super().reset()
+        torch._C._autograd._unsafe_set_version_counter((self._counters[0],), (version,))
+        self._native.share_version(self.data, self._counters[0])
 
     def get_data(self) -> torch.Tensor:
         self._samples += self.track_usage
