@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -35,6 +36,11 @@ absl::Status RefuseCapture(const Stream& stream) {
       "and remove any OFFLOAD rule, or run the step without a graph");
 }
 
+absl::Status WaitForOtherWrites(const Payload& payload, Stream& stream) {
+  if (payload.other_writes.empty()) return absl::OkStatus();
+  return stream.WaitFor(payload.other_writes);
+}
+
 Payload& Of(Entry& entry) { return static_cast<Payload&>(entry); }
 
 }  // namespace
@@ -45,6 +51,22 @@ void Payload::Hold(Storage storage, Stream& stream) {
   span_at = span_offset;
   fetched = Fence();
   writer = stream.shared_from_this();
+}
+
+void Payload::ForgetCopies() {
+  host_copy = HostCopy();
+  offloaded = Fence();
+  spill.Reset();
+  reuser = nullptr;
+}
+
+void Payload::GuardReuse() {
+  // Dropping the last handle on a storage waits by itself.
+  if (reuser == nullptr || (bytes && fetched.empty() && !bytes.IsShared())) {
+    return;
+  }
+  reuse_guard = Storage::WrapDevice(nullptr, 0, *reuser);
+  reuse_guard.RecordFence(offloaded);
 }
 
 void Payload::Cover(size_t offset, size_t length) {
@@ -105,7 +127,11 @@ absl::Status DeviceMover::KeepPinnedSlack(const Entry& entry) {
 
 absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   Payload& payload = Of(entry);
+  // This may be a later call than the save, on another stream.
+  Stream* const caller = std::exchange(stream_, payload.writer.get());
+  const absl::Cleanup restore = [&] { stream_ = caller; };
   FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
+  FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, *stream_));
   FERRY_ASSIGN_OR_RETURN(
       PinnedPool::Scattered host,
       AllocateSpill(SpillSize(entry.dtype, entry.span_size, capacity)));
@@ -172,8 +198,9 @@ absl::Status DeviceMover::Offload(Entry& entry) {
         {&piece.storage, piece.offset, &payload.bytes, offset, piece.size});
     offset += piece.size;
   }
-  // Only bytes that were never fetched have no copy on the host.
+  // Bytes with no copy on the host are always ready in their writer's order.
   Stream& writer = *payload.writer;
+  after.Merge(payload.other_writes);
   if (size <= kInStreamSize && regions.size() == 1) {
     FERRY_RETURN_IF_ERROR(writer.WaitFor(after));
     FERRY_RETURN_IF_ERROR(engine_.Plain(regions[0], writer));
@@ -183,6 +210,7 @@ absl::Status DeviceMover::Offload(Entry& entry) {
     FERRY_ASSIGN_OR_RETURN(
         payload.offloaded,
         engine_.Bulk(regions, after, {.name = payload.name}));
+    if (!coded) payload.reuser = payload.writer;
   }
   payload.host_copy = *std::move(host);
   return absl::OkStatus();
@@ -190,6 +218,13 @@ absl::Status DeviceMover::Offload(Entry& entry) {
 
 absl::Status DeviceMover::Drop(Entry& entry) {
   Payload& payload = Of(entry);
+  // Bytes that were recomputed have no view left to seal.
+  if (entry.recomputable && entry.may_change) {
+    Stream& writer = *payload.writer;
+    FERRY_RETURN_IF_ERROR(RefuseCapture(writer));
+    FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, writer));
+    FERRY_RETURN_IF_ERROR(payload.views.Seal(payload.bytes, engine_, writer));
+  }
   // Dropping makes the owning stream wait anyway. Waiting here times that.
   if (entry.leaving &&
       (entry.device_size >= kTimedWaitSize || engine_.trace() != nullptr) &&
@@ -199,6 +234,7 @@ absl::Status DeviceMover::Drop(Entry& entry) {
                              kOffloadWaitTrack, payload.name));
   }
   if (entry.device == Form::kPlain) {
+    if (entry.leaving && !payload.bytes.IsShared()) payload.reuser = nullptr;
     discarded_->push_back(std::move(payload.bytes));
   }
   payload.bytes.Reset();
@@ -241,6 +277,11 @@ absl::Status DeviceMover::Acquire(Entry& entry) {
   Payload& payload = Of(entry);
   if (payload.fetched.empty()) {
     FERRY_RETURN_IF_ERROR(stream_->WaitFor(*payload.writer));
+    FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, *stream_));
+    // See Note [Reusing a saved buffer].
+    if (payload.reuser != nullptr && payload.bytes.IsShared()) {
+      FERRY_RETURN_IF_ERROR(stream_->WaitFor(payload.offloaded));
+    }
   } else if (entry.device_size >= kTimedWaitSize ||
              engine_.trace() != nullptr) {
     FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(

@@ -13,6 +13,7 @@
 #include "ferry/autograd_hooks/host_copy.h"
 #include "ferry/autograd_hooks/observer.h"
 #include "ferry/autograd_hooks/options.h"
+#include "ferry/autograd_hooks/recipe_checks.h"
 #include "ferry/memory/codec/codec.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/storage.h"
@@ -32,6 +33,16 @@ struct Payload : Entry {
   // Makes `storage`, ready in `stream`'s order, the whole plain form.
   void Hold(Storage storage, Stream& stream);
 
+  // Makes the bytes on the device its only form.
+  void ForgetCopies();
+
+  // Note [Reusing a saved buffer]
+  // A trainer that keeps its buffers overwrites each one once it has used or
+  // released the save, and never frees it. A copy to the host may still be
+  // reading the buffer then, so the use waits for that copy, and so does the
+  // stream that wrote the buffer when this payload is destroyed.
+  void GuardReuse();
+
   bool Covers(size_t offset, size_t length) const {
     return offset >= span_offset && offset + length <= span_offset + span_size;
   }
@@ -41,6 +52,7 @@ struct Payload : Entry {
   void Cover(size_t offset, size_t length);
 
   size_t span_offset = 0;  // In the original storage.
+  CheckedViews views;      // If it is recomputable.
   std::string name;        // Only while tracing.
 
   // The device form, plain or coded. For the plain one, `span_at` is where in
@@ -50,10 +62,16 @@ struct Payload : Entry {
   // It can be read after `fetched`, or if that is empty in `writer`'s order.
   Fence fetched;
   std::shared_ptr<Stream> writer;
+  FenceSet other_writes;  // From saves on other streams.
 
   HostCopy host_copy;
   Fence offloaded;  // Empty if the copy was in `writer`'s order.
   Storage spill;    // See Note [Primary and spill].
+
+  // The stream that may overwrite what `offloaded` reads, and an empty storage
+  // of it whose release waits. See Note [Reusing a saved buffer].
+  std::shared_ptr<Stream> reuser;
+  Storage reuse_guard;
 };
 
 // Storages that the trainer has seen. Dropping one may run the trainer's code,

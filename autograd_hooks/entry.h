@@ -19,8 +19,9 @@ struct Entry {
   enum class State : uint8_t {
     kAway,     // Not on the device.
     kManaged,  // On the device, within the budget.
-    kSaving,   // Just saved, beyond the budget until the next call.
+    kSaving,   // On its way out, and beyond the budget while it is copied.
     kLent,     // It would have left, but the trainer holds it too.
+    kHeld,     // The same for an unfinished one, which has no copy.
     kInUse,    // Unpacked, and perhaps still held by the trainer.
   };
 
@@ -39,8 +40,11 @@ struct Entry {
   DType dtype = DType::kBytes;
   Placement placement = Placement::kAuto;
   bool recomputable = false;
-  // The trainer may still be filling it, so it is not copied while held.
+  // Whoever holds it may write to it at any time, even after a use.
+  bool may_change = false;
+  // See Note [Unfinished entries].
   bool unfinished = false;
+  size_t coded_capacity = 0;  // For coding it once it is finished.
   // Of the plain bytes. Entries of different identities may share them.
   const void* address = nullptr;
   uint32_t item = kNoIndex;  // Its place in the plan.

@@ -14,6 +14,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/autograd_hooks/sizing.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
@@ -128,13 +129,15 @@ void Policy::HoldDirectly(SavedView& view, const Tensor& tensor,
 absl::StatusOr<std::shared_ptr<SavedView>> Policy::Pack(Savable savable,
                                                         Stream& stream) {
   FERRY_RETURN_IF_ERROR(CheckStream(stream));
+  const HostScope host(engine_->host_clock(), HostWork::kPack);
   const TraceRange range(engine_->trace(), "pack");
   const Tensor& tensor = *savable.tensor;
   // Made before the call, so that a failure releases it after the lock.
   std::shared_ptr<SavedView> view = NewView(tensor);
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
   Call call(*this, stream);
   const Placement placement = scopes_.Current().placement;
-  if (!IsManaged(tensor, placement)) {
+  if (!IsManaged(tensor, placement) || (capturing && savable.may_change)) {
     HoldDirectly(*view, tensor, stream);
     CountUnmanaged(IsResident(tensor));
     return view;
@@ -149,6 +152,8 @@ absl::StatusOr<std::shared_ptr<SavedView>> Policy::Pack(Savable savable,
   tracker.Save(view->item);
   learner_.FollowPlan();
   FERRY_RETURN_IF_ERROR(Store(call, *view, savable, view->item));
+  // Each replay of the graph writes these bytes anew, at the same address.
+  if (capturing) scheduler_.Place(*view->stored, Placement::kKeep);
   FERRY_RETURN_IF_ERROR(call.EndTiming());
   saves_.Add();
   return view;
@@ -156,7 +161,6 @@ absl::StatusOr<std::shared_ptr<SavedView>> Policy::Pack(Savable savable,
 
 absl::Status Policy::Store(Call& call, SavedView& view, Savable savable,
                            uint32_t item) {
-  const Tensor& tensor = *savable.tensor;
   const Identity identity = IdentityOf(savable);
   std::unique_ptr<Stored>& slot = stored_[identity];
   const bool is_new = slot == nullptr;
@@ -166,8 +170,11 @@ absl::Status Policy::Store(Call& call, SavedView& view, Savable savable,
   stored.item = item;
   ++stored.handles;
   view.stored = &stored;
-  const absl::Status status = is_new ? StoreNew(call, stored, tensor)
-                                     : StoreAgain(call, stored, tensor);
+  absl::Status status = is_new ? StoreNew(call, stored, savable)
+                               : StoreAgain(call, stored, savable);
+  if (status.ok() && stored.recomputable) {
+    status = NoteRecomputable(stored, *savable.tensor, call.stream());
+  }
   StepProfile::Item& seen = learner_.tracker().item(item);
   if (seen.placement == Placement::kAuto) {
     seen.placement = scopes_.Current().placement;
@@ -177,8 +184,8 @@ absl::Status Policy::Store(Call& call, SavedView& view, Savable savable,
   return status;
 }
 
-absl::Status Policy::StoreNew(Call& call, Stored& stored,
-                              const Tensor& tensor) {
+absl::Status Policy::StoreNew(Call& call, Stored& stored, Savable savable) {
+  const Tensor& tensor = *savable.tensor;
   const Scopes::Scope& scope = scopes_.Current();
   const Storage& storage = tensor.storage();
   stored.size = storage.size();
@@ -189,8 +196,6 @@ absl::Status Policy::StoreNew(Call& call, Stored& stored,
   const size_t alignment =
       engine_->device().kind() == DeviceKind::kHost ? 16 : Device::kAlignment;
   stored.skew = reinterpret_cast<uintptr_t>(storage.data()) % alignment;
-  stored.seen_begin = tensor.offset();
-  stored.seen_end = tensor.offset() + tensor.span_bytes();
   stored.Cover(tensor.offset(), tensor.span_bytes());
   learner_.AdviseSpan(stored);
   if (engine_->trace() != nullptr) {
@@ -201,59 +206,72 @@ absl::Status Policy::StoreNew(Call& call, Stored& stored,
     stored.recipe = ActiveMaker(stored.identity);
   }
   stored.recomputable = stored.recipe != nullptr;
-  if (!stored.recomputable) stored.Hold(storage, call.stream());
+  stored.may_change = savable.may_change;
+  // A view's neighbours may be written later, as in an arena. A framework's
+  // identity would say so.
+  stored.unfinished =
+      savable.may_change ||
+      (savable.identity == 0 && !stored.recomputable &&
+       std::min(tensor.nbytes(), tensor.span_bytes()) < stored.size);
+  if (!stored.recomputable || stored.unfinished) {
+    stored.Hold(storage, call.stream());
+  }
   return scheduler_.Add(stored, learner_.AdviseCoding(stored));
 }
 
-absl::Status Policy::StoreAgain(Call& call, Stored& stored,
-                                const Tensor& tensor) {
-  const size_t begin = tensor.offset();
-  const size_t end = begin + tensor.span_bytes();
-  // A view apart from all before it may have been written since they were
-  // saved, as in an arena. A framework's identity would have said so.
-  stored.unfinished |= stored.identity.second != kForeign &&
-                       !stored.recomputable &&
-                       (begin >= stored.seen_end || end <= stored.seen_begin);
-  stored.seen_begin = std::min(stored.seen_begin, begin);
-  stored.seen_end = std::max(stored.seen_end, end);
-
+absl::Status Policy::StoreAgain(Call& call, Stored& stored, Savable savable) {
+  const Tensor& tensor = *savable.tensor;
   const Placement placement = scopes_.Current().placement;
   if (stored.placement == Placement::kAuto && placement != Placement::kAuto) {
     scheduler_.Place(stored, placement);
   }
 
-  const bool covered = stored.Covers(begin, end - begin);
+  const bool covered = stored.Covers(tensor.offset(), tensor.span_bytes());
   const bool whole =
       stored.device == Form::kPlain && stored.device_size == stored.size;
   const bool copied =
       !stored.recomputable && (!whole || stored.host != Form::kNone);
-  if ((copied && (!covered || stored.unfinished)) ||
-      (stored.placement == Placement::kKeep && !whole)) {
+  const bool kept = stored.placement == Placement::kKeep;
+  // A finished entry has come into the trainer's hands again.
+  const bool reopened = savable.may_change && !stored.unfinished;
+  if ((copied && !covered) || (kept && !whole) || reopened) {
     // Taking all of the storage means that no further view can fall outside.
+    stored.GuardReuse();
     scheduler_.Restart(stored);
     stored.recomputable = false;
     stored.Cover(0, stored.size);
     call.Discard(std::move(stored.bytes));
     stored.Hold(tensor.storage(), call.stream());
-    stored.host_copy = HostCopy();
-    stored.offloaded = Fence();
-    stored.spill.Reset();
+    stored.ForgetCopies();
+    if (savable.may_change) scheduler_.Reopen(stored);
   } else if (!covered) {
-    stored.Cover(begin, end - begin);
+    stored.Cover(tensor.offset(), tensor.span_bytes());
     stored.span_at = stored.span_offset;
+    if (stored.unfinished)
+      stored.coded_capacity = learner_.AdviseCoding(stored);
+  }
+  if (stored.unfinished) {
+    if (kept) scheduler_.Reopen(stored);  // So that no recipe replaces it.
+    if (stored.writer.get() != &call.stream()) {
+      FERRY_ASSIGN_OR_RETURN(const Fence written, call.stream().Record());
+      stored.other_writes.Add(written);
+    }
   }
   return scheduler_.SaveAgain(stored);
 }
 
-absl::StatusOr<Tensor> Policy::Unpack(const SavedView& view, Stream& stream) {
+absl::StatusOr<Tensor> Policy::Unpack(const SavedView& view, Stream& stream,
+                                      bool writable) {
   FERRY_RETURN_IF_ERROR(CheckStream(stream));
+  const HostScope host(engine_->host_clock(), HostWork::kUnpack);
   const TraceRange range(engine_->trace(), "unpack");
   Call call(*this, stream);
   if (view.stored != nullptr && learner_.IsCurrent(view.step)) {
     const Stored& stored = *view.stored;
     FERRY_RETURN_IF_ERROR(call.BeginTiming(stored.size));
-    if (stored.state == Entry::State::kLent && stored.uses == 0 &&
-        mover_.HeldElsewhere(stored)) {
+    const bool lent = stored.state == Entry::State::kLent ||
+                      stored.state == Entry::State::kHeld;
+    if (lent && stored.uses == 0 && mover_.HeldElsewhere(stored)) {
       learner_.tracker().item(view.item).held = true;
     }
     learner_.tracker().Use(view.item);
@@ -261,8 +279,23 @@ absl::StatusOr<Tensor> Policy::Unpack(const SavedView& view, Stream& stream) {
     scheduler_.CountUse();
   }
   FERRY_ASSIGN_OR_RETURN(Tensor tensor, Restore(call, view));
+  if (writable && view.stored != nullptr) {
+    FERRY_RETURN_IF_ERROR(Reopen(*view.stored, stream));
+  }
   FERRY_RETURN_IF_ERROR(call.EndTiming());
   return tensor;
+}
+
+// Makes the bytes that `stream` has just been given the entry's only form.
+absl::Status Policy::Reopen(Stored& stored, Stream& stream) {
+  if (stored.reuser != nullptr && stored.fetched.empty()) {
+    FERRY_RETURN_IF_ERROR(stream.WaitFor(stored.offloaded));
+  }
+  scheduler_.Reopen(stored);
+  stored.ForgetCopies();
+  stored.fetched = Fence();
+  stored.writer = stream.shared_from_this();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> Policy::Restore(Call& call, const SavedView& view) {
@@ -300,6 +333,7 @@ void Policy::Release(const SavedView& view) {
   const std::scoped_lock lock(mutex_);
   if (--view.stored->handles == 0) {
     scheduler_.Remove(*view.stored);
+    view.stored->GuardReuse();
     last = std::move(stored_.extract(view.stored->identity).mapped());
     TraceLevels();
   }
@@ -311,8 +345,10 @@ void Policy::Release(const SavedView& view) {
 
 absl::Status Policy::Settle(Stream& stream) {
   FERRY_RETURN_IF_ERROR(CheckStream(stream));
+  const HostScope host(engine_->host_clock(), HostWork::kPack);
   const Call call(*this, stream);
-  return scheduler_.Settle();
+  FERRY_RETURN_IF_ERROR(scheduler_.Settle());
+  return checks_.Collect();
 }
 
 absl::Status Policy::CheckStream(const Stream& stream) const {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -17,6 +18,7 @@
 #include "ferry/autograd_hooks/device_mover.h"
 #include "ferry/autograd_hooks/learner.h"
 #include "ferry/autograd_hooks/observer.h"
+#include "ferry/autograd_hooks/recipe_checks.h"
 #include "ferry/autograd_hooks/recipe_state.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/autograd_hooks/scheduler.h"
@@ -29,9 +31,6 @@ namespace ferry::internal {
 struct Stored : Payload {
   Identity identity;
   size_t handles = 0;
-  // From the first byte of any saved view to the last.
-  size_t seen_begin = 0;
-  size_t seen_end = 0;
   std::shared_ptr<RecipeState> recipe;  // If it is recomputable.
 };
 
@@ -69,7 +68,8 @@ class Policy : public std::enable_shared_from_this<Policy> {
 
   absl::StatusOr<std::shared_ptr<SavedView>> Pack(Savable savable,
                                                   Stream& stream);
-  absl::StatusOr<Tensor> Unpack(const SavedView& view, Stream& stream);
+  absl::StatusOr<Tensor> Unpack(const SavedView& view, Stream& stream,
+                                bool writable);
   void Release(const SavedView& view);
   absl::Status Settle(Stream& stream);
 
@@ -79,6 +79,7 @@ class Policy : public std::enable_shared_from_this<Policy> {
   absl::Status Produces(const std::shared_ptr<RecipeState>& recipe,
                         size_t index, Savable output);
   void Forget(const RecipeState& recipe);
+  absl::Status CheckRecomputed();
 
   uint64_t OpenScope(absl::string_view tag, Placement placement);
   void CloseScope(uint64_t id);
@@ -88,6 +89,7 @@ class Policy : public std::enable_shared_from_this<Policy> {
   absl::StatusOr<StepProfile> Profile();
   SavedTensors::Stats stats();
   void ResetPeaks();
+  std::string TakeWarning();
   const SavedTensorOptions& options() const { return options_; }
 
  private:
@@ -105,8 +107,12 @@ class Policy : public std::enable_shared_from_this<Policy> {
                            Stream& stream);
   absl::Status Store(Call& call, SavedView& view, Savable savable,
                      uint32_t item);
-  absl::Status StoreNew(Call& call, Stored& stored, const Tensor& tensor);
-  absl::Status StoreAgain(Call& call, Stored& stored, const Tensor& tensor);
+  absl::Status StoreNew(Call& call, Stored& stored, Savable savable);
+  absl::Status StoreAgain(Call& call, Stored& stored, Savable savable);
+
+  // See Note [Checking recipes].
+  absl::Status NoteRecomputable(Stored& stored, const Tensor& view,
+                                Stream& stream);
 
   // The step's item for a storage. A new one is listed among its recipe's
   // outputs, if it has one.
@@ -114,6 +120,7 @@ class Policy : public std::enable_shared_from_this<Policy> {
   std::shared_ptr<RecipeState> ActiveMaker(const Identity& identity) const;
 
   absl::StatusOr<Tensor> Restore(Call& call, const SavedView& view);
+  absl::Status Reopen(Stored& stored, Stream& stream);
   absl::Status Recompute(Call& call, Stored& stored);
   void TraceLevels();
 
@@ -133,7 +140,9 @@ class Policy : public std::enable_shared_from_this<Policy> {
   // The recipe that makes each storage, while its handle lives.
   absl::flat_hash_map<Identity, std::shared_ptr<RecipeState>> makers_;
   absl::flat_hash_set<uint64_t> resident_;
+  PendingChecks checks_;
   uint64_t recomputed_bytes_ = 0;
+  bool warned_ = false;
   Scheduler::Ledger traced_;
 };
 

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "ferry/autograd_hooks/policy.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
@@ -23,6 +24,7 @@ absl::StatusOr<std::shared_ptr<RecipeHandle>> Policy::Declare(
     absl::Span<const Savable> inputs, RecomputeFunction function,
     Stream& stream) {
   FERRY_RETURN_IF_ERROR(CheckStream(stream));
+  const HostScope host(engine_->host_clock(), HostWork::kPack);
   if (!function) return absl::InvalidArgumentError("a recipe needs a function");
   // Made before the call, so that a failure releases it after the lock.
   auto handle = std::make_shared<RecipeHandle>();
@@ -107,6 +109,27 @@ void Policy::Forget(const RecipeState& recipe) {
   if (learner_.IsCurrent(recipe.step)) learner_.tracker().Forget(recipe.index);
 }
 
+absl::Status Policy::NoteRecomputable(Stored& stored, const Tensor& view,
+                                      Stream& stream) {
+  stored.views.Add(view);
+  // An unfinished entry is sealed when it is dropped.
+  if (stored.unfinished) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+  if (capturing) return absl::OkStatus();
+  return stored.views.Seal(view.storage(), *engine_, stream);
+}
+
+absl::Status Policy::CheckRecomputed() {
+  FERRY_RETURN_IF_ERROR(engine_->device().health());
+  const HostScope host(engine_->host_clock(), HostWork::kUnpack);
+  std::unique_lock lock(mutex_);
+  const FenceSet outstanding = checks_.Outstanding();
+  lock.unlock();
+  FERRY_RETURN_IF_ERROR(outstanding.Synchronize());
+  lock.lock();
+  return checks_.Collect();
+}
+
 uint32_t Policy::FindItem(const Identity& identity,
                           const StepProfile::Item& item) {
   const auto [index, is_new] = learner_.tracker().FindOrAdd(identity, item);
@@ -126,6 +149,7 @@ std::shared_ptr<RecipeState> Policy::ActiveMaker(
 }
 
 absl::Status Policy::Recompute(Call& call, Stored& stored) {
+  FERRY_RETURN_IF_ERROR(checks_.Collect());
   const RecipeState& recipe = *stored.recipe;
   Stream& stream = call.stream();
   std::vector<Tensor> inputs;
@@ -141,32 +165,42 @@ absl::Status Policy::Recompute(Call& call, Stored& stored) {
   // The outputs that are saved, and that only this run can bring back.
   const auto wanted = [&](const RecipeOutput& output) -> Stored* {
     const auto it = stored_.find(output.identity);
-    const bool missing = it != stored_.end() &&
+    const bool missing = it != stored_.end() && it->second->recomputable &&
                          it->second->recipe.get() == &recipe &&
                          it->second->device == Form::kNone;
     return missing ? it->second.get() : nullptr;
   };
   std::vector<RecipeOutput> outputs;
+  std::vector<CheckedViews> views;
+  std::vector<RecipeCheck> checks;
   size_t size = 0;
   for (const RecipeOutput& output : recipe.outputs) {
-    if (wanted(output) == nullptr) continue;
+    const Stored* missing = wanted(output);
+    if (missing == nullptr) continue;
     outputs.push_back(output);
+    views.push_back(missing->views);
     size += output.storage_size;
   }
 
-  const bool timed = call.ShouldTime(size) ||
-                     (engine_->trace() && !stream.IsCapturing().value_or(true));
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+  const bool timed = call.ShouldTime(size) || (engine_->trace() && !capturing);
   Observer::Interval run{.index = recipe.index, .begin = {}, .end = {}};
   const auto compute = [&]() -> absl::Status {
     if (timed) {
       FERRY_ASSIGN_OR_RETURN(run.begin, stream.RecordTimed());
     }
-    FERRY_ASSIGN_OR_RETURN(results, recipe.function(inputs, stream));
+    {
+      const HostScope host(engine_->host_clock(), HostWork::kRecompute);
+      FERRY_ASSIGN_OR_RETURN(results, recipe.function(inputs, stream));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      FERRY_RETURN_IF_ERROR(outputs[i].Check(results, *engine_, stream));
+      if (capturing) continue;
+      FERRY_RETURN_IF_ERROR(views[i].Check(results[outputs[i].index].storage(),
+                                           *engine_, stream, checks));
+    }
     if (timed) {
       FERRY_ASSIGN_OR_RETURN(run.end, stream.RecordTimed());
-    }
-    for (const RecipeOutput& output : outputs) {
-      FERRY_RETURN_IF_ERROR(output.Check(results, *engine_, stream));
     }
     return absl::OkStatus();
   };
@@ -176,6 +210,7 @@ absl::Status Policy::Recompute(Call& call, Stored& stored) {
     FERRY_RETURN_IF_ERROR(Annotate(compute(), "recomputing a saved tensor"));
   }
 
+  for (RecipeCheck& check : checks) checks_.Add(std::move(check));
   if (timed) {
     engine_->timeline().Add(kRecomputeTrack, stored.name, size, run.begin,
                             run.end);

@@ -1,13 +1,25 @@
 // What Policy tells of itself: statistics, the profile and the trace.
 
+#include <algorithm>
+#include <cstddef>
 #include <mutex>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "ferry/autograd_hooks/policy.h"
+#include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
+namespace {
+
+// Every trainer holds its batch, and the tensors of the layer that it is in.
+constexpr size_t kNotableHeldEntries = 8;
+constexpr size_t kNotableHeldBytes = 32 * kMiB;
+
+}  // namespace
 
 absl::StatusOr<StepProfile> Policy::Profile() {
   FERRY_RETURN_IF_ERROR(engine_->device().health());
@@ -44,6 +56,7 @@ SavedTensors::Stats Policy::stats() {
           .peak_live_bytes = ledger.peak_live,
           .peak_device_bytes = ledger.peak_managed,
           .peak_excess_bytes = ledger.peak_excess,
+          .peak_held_bytes = ledger.peak_held,
           .peak_host_bytes = ledger.peak_host,
           .cpu_copies = ledger.offloads,
           .offloaded_bytes = ledger.offloaded_bytes,
@@ -64,6 +77,30 @@ SavedTensors::Stats Policy::stats() {
 void Policy::ResetPeaks() {
   const std::scoped_lock lock(mutex_);
   scheduler_.ResetPeaks();
+}
+
+std::string Policy::TakeWarning() {
+  const std::scoped_lock lock(mutex_);
+  const Scheduler::Shortfall worst = scheduler_.TakeShortfall();
+  const size_t live = worst.live_bytes;
+  const size_t excess = live - std::min(live, options_.device_budget);
+  if (warned_ || worst.held_entries < kNotableHeldEntries ||
+      worst.held_bytes < std::max({kNotableHeldBytes, excess / 2, live / 4})) {
+    return "";
+  }
+  warned_ = true;
+  return absl::StrCat(
+      "saved_tensors.device_budget is ", FormatBytes(options_.device_budget),
+      ", so ", FormatBytes(excess), " of the ", FormatBytes(live),
+      " saved should have left the device. But ", FormatBytes(worst.held_bytes),
+      " of that could not go back to the allocator, because something else "
+      "held ",
+      worst.held_entries,
+      " saved tensors at once. The likely cause is a list, a cache or a hook "
+      "that keeps activations; a model that is compiled as one graph, which "
+      "holds them all until it returns; or CUDA graphs, which own their "
+      "memory. "
+      "Let go of them, or compile each block by itself, without CUDA graphs.");
 }
 
 void Policy::TraceLevels() {

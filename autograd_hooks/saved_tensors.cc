@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -13,6 +14,14 @@
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {
+namespace {
+
+absl::Status EmptySave() {
+  return absl::FailedPreconditionError(
+      "this SavedTensor is empty: it was never packed, or has been reset");
+}
+
+}  // namespace
 
 absl::Status Recipe::Produces(size_t index, Savable output) const {
   if (handle_ == nullptr) {
@@ -52,11 +61,14 @@ absl::StatusOr<SavedTensor> SavedTensors::Pack(Savable tensor, Stream& stream) {
 
 absl::StatusOr<Tensor> SavedTensors::Unpack(const SavedTensor& saved,
                                             Stream& stream) {
-  if (!saved) {
-    return absl::FailedPreconditionError(
-        "this SavedTensor is empty: it was never packed, or has been reset");
-  }
-  return saved.view_->policy->Unpack(*saved.view_, stream);
+  if (!saved) return EmptySave();
+  return saved.view_->policy->Unpack(*saved.view_, stream, /*writable=*/false);
+}
+
+absl::StatusOr<Tensor> SavedTensors::UnpackForWriting(const SavedTensor& saved,
+                                                      Stream& stream) {
+  if (!saved) return EmptySave();
+  return saved.view_->policy->Unpack(*saved.view_, stream, /*writable=*/true);
 }
 
 absl::Status SavedTensors::Settle(Stream& stream) {
@@ -70,6 +82,10 @@ absl::StatusOr<Recipe> SavedTensors::Declare(absl::Span<const Savable> inputs,
   FERRY_ASSIGN_OR_RETURN(recipe.handle_,
                          policy_->Declare(inputs, std::move(function), stream));
   return recipe;
+}
+
+absl::Status SavedTensors::CheckRecomputed() {
+  return policy_->CheckRecomputed();
 }
 
 void SavedTensors::RegisterResident(const Storage& storage) {
@@ -95,5 +111,7 @@ const SavedTensors::Options& SavedTensors::options() const {
 SavedTensors::Stats SavedTensors::stats() const { return policy_->stats(); }
 
 void SavedTensors::ResetPeaks() { policy_->ResetPeaks(); }
+
+std::string SavedTensors::TakeWarning() { return policy_->TakeWarning(); }
 
 }  // namespace ferry

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -49,6 +50,12 @@ struct Savable {
   // the same exactly when the storage and its contents are, and is never
   // reused. Zero means the Storage's own id and version.
   uint64_t identity;
+  // For a framework in which whoever holds a tensor may write to it unseen. The
+  // storage is then copied, compressed or replaced by a recipe only while
+  // nothing else holds it, so every use sees every earlier write, and
+  // `identity` need not change with the contents. Under graph capture it is
+  // held as it is. All saves of a storage agree on this.
+  bool may_change = false;
 };
 
 // Computes a recipe's outputs again from its inputs, by queuing work on
@@ -77,7 +84,7 @@ class Recipe {
 // memory, and gives them back bit for bit. It learns from earlier steps what to
 // move and when. Thread-safe. Storages are dropped with no lock held.
 //
-// No call waits for the device; one blocks only while memory is being pinned.
+// Unless it says so, a call blocks only while memory is being pinned.
 // Under graph capture, calls work as long as nothing has to move, and otherwise
 // fail and leave the capture intact.
 class SavedTensors {
@@ -102,10 +109,12 @@ class SavedTensors {
     // High-water marks. `peak_device_bytes` is what the budget caps; it exceeds
     // the budget only if what must be kept does. `peak_excess_bytes` is the
     // most held beyond the budget for the trainer's sake: the storage being
-    // saved, and storages that the trainer held too.
+    // saved, and storages that the trainer held too. `peak_held_bytes` is the
+    // latter alone: what the budget asked for and the allocator did not get.
     uint64_t peak_live_bytes = 0;
     uint64_t peak_device_bytes = 0;
     uint64_t peak_excess_bytes = 0;
+    uint64_t peak_held_bytes = 0;
     uint64_t peak_host_bytes = 0;
 
     // Totals.
@@ -148,7 +157,9 @@ class SavedTensors {
       TransferEngine& engine, const Options& options);
 
   // Saves a tensor whose bytes are ready in `stream`'s order, and which nobody
-  // changes until it has been used. At the pinned limit it fails with
+  // changes until it has been used or released. After that the trainer may
+  // overwrite it on the stream of that use, or on `stream`. The rest of its
+  // storage may be written at any time. At the pinned limit it fails with
   // kResourceExhausted.
   absl::StatusOr<SavedTensor> Pack(Savable tensor, Stream& stream);
 
@@ -158,6 +169,12 @@ class SavedTensors {
   static absl::StatusOr<Tensor> Unpack(const SavedTensor& saved,
                                        Stream& stream);
 
+  // The same, for a trainer that may write to the result of a save made with
+  // Savable::may_change. Further uses of the storage see the writes, at the
+  // price of another copy if it has to leave the device in between.
+  static absl::StatusOr<Tensor> UnpackForWriting(const SavedTensor& saved,
+                                                 Stream& stream);
+
   // Ends a forward pass: the storage saved last, which may have stayed beyond
   // the budget while it was copied out, leaves too. Optional.
   absl::Status Settle(Stream& stream);
@@ -166,6 +183,12 @@ class SavedTensors {
   // budget the policy uses only the recipes that pay; with none, all of them.
   absl::StatusOr<Recipe> Declare(absl::Span<const Savable> inputs,
                                  RecomputeFunction function, Stream& stream);
+
+  // Each recomputed tensor is compared with the saved one, by a checksum. A
+  // difference is a kDataLoss from the first Settle or recomputation after the
+  // device has found it. This call blocks until all so far are compared, so
+  // that a trainer can know before its optimizer runs.
+  absl::Status CheckRecomputed();
 
   // A resident storage, such as a weight, is never moved or counted.
   // Registering does not keep it alive.
@@ -183,6 +206,10 @@ class SavedTensors {
   const Options& options() const;
   Stats stats() const;
   void ResetPeaks();
+
+  // Call it after Settle. If the trainer's own holds kept much of this forward
+  // pass from leaving the device, it says so, once. Otherwise it is empty.
+  std::string TakeWarning();
 
  private:
   explicit SavedTensors(std::shared_ptr<internal::Policy> policy);

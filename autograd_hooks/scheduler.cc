@@ -31,13 +31,6 @@ enum Rank : uint8_t { kLastResort, kOrdinary, kLeaving, kPlacedLeaving };
 
 }  // namespace
 
-template <typename Edit>
-void Scheduler::Change(Entry& entry, Edit edit) {
-  Unlink(entry);
-  edit();
-  Link(entry);
-}
-
 void Scheduler::SetState(Entry& entry, State state) {
   Change(entry, [&] { entry.state = state; });
 }
@@ -93,6 +86,11 @@ void Scheduler::Account(Entry& entry, bool add) {
     }
   } else {
     if (entry.state == State::kInUse) count(in_use_bytes_, entry.device_size);
+    if (entry.state == State::kLent || entry.state == State::kHeld) {
+      count(held_bytes_, entry.device_size);
+      count(held_entries_, 1);
+    }
+    if (entry.state == State::kHeld) return;
     if (add) {
       borrowed_.push_back(&entry);
     } else {
@@ -159,41 +157,54 @@ void Scheduler::BeginStep() {
 }
 
 absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
-  ReclaimBorrowed();
+  ReclaimBorrowed(Phase::kSaving);
   entry.serial = ++serial_;
+  entry.coded_capacity = coded_capacity;
   entry.save_times.push_back(entry.serial);
   ApplyPlan(entry);
-  if (!entry.recomputable) {
-    entry.state = State::kManaged;
+  const Plan::Item* advice = Advice(entry);
+  const bool held =
+      advice != nullptr && advice->held && entry.placement == Placement::kAuto;
+  if (!entry.recomputable || entry.unfinished) {
+    // An unfinished entry takes none of the budget that the plan denies it.
+    const bool outside = held || entry.recomputable || coded_capacity > 0 ||
+                         entry.placement == Placement::kOffload;
+    entry.state = entry.unfinished && outside ? State::kHeld : State::kManaged;
     entry.device = Form::kPlain;
     entry.device_size = entry.size;
   }
+  if (entry.unfinished) unfinished_.emplace(entry.serial, &entry);
   entries_.insert(&entry);
   ledger_.live += entry.size;
   Link(entry);
 
-  const Plan::Item* advice = Advice(entry);
-  if (entry.recomputable) return Admit(entry);
-  if (advice != nullptr && advice->held &&
-      entry.placement == Placement::kAuto && borrowed_.size() < kMaxBorrowed) {
-    SetState(entry, State::kLent);
-  } else if (coded_capacity > 0) {
-    const absl::Status status = mover_.Encode(entry, coded_capacity);
-    FERRY_RETURN_IF_ERROR(Optional(status));
-    if (status.ok()) {
-      ledger_.codec_input_bytes += entry.span_size;
-      ledger_.codec_output_bytes += coded_capacity;
-      Change(entry, [&] {
-        entry.device = Form::kCoded;
-        entry.device_size = coded_capacity;
-      });
+  if (!entry.recomputable && !entry.unfinished) {
+    if (held && borrowed_.size() < kMaxBorrowed) {
+      SetState(entry, State::kLent);
+    } else {
+      FERRY_RETURN_IF_ERROR(Encode(entry));
     }
   }
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
   return Admit(entry);
 }
 
+absl::Status Scheduler::Encode(Entry& entry) {
+  const size_t capacity = std::exchange(entry.coded_capacity, 0);
+  if (capacity == 0) return absl::OkStatus();
+  const absl::Status status = mover_.Encode(entry, capacity);
+  if (!status.ok()) return Optional(status);
+  ledger_.codec_input_bytes += entry.span_size;
+  ledger_.codec_output_bytes += capacity;
+  Change(entry, [&] {
+    entry.device = Form::kCoded;
+    entry.device_size = capacity;
+  });
+  return absl::OkStatus();
+}
+
 absl::Status Scheduler::SaveAgain(Entry& entry) {
-  ReclaimBorrowed();
+  ReclaimBorrowed(Phase::kSaving);
   Change(entry, [&] {
     auto& times = entry.save_times;
     if (times.size() == kMaxSaveTimes) {
@@ -203,6 +214,7 @@ absl::Status Scheduler::SaveAgain(Entry& entry) {
     times.push_back(++serial_);
     entry.next_use = NextUse(entry);
   });
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
   return Admit(entry);
 }
 
@@ -228,6 +240,7 @@ absl::Status Scheduler::Admit(Entry& entry) {
 }
 
 void Scheduler::Restart(Entry& entry) {
+  entry.coded_capacity = 0;
   Change(entry, [&] {
     entry.state = State::kManaged;
     entry.device = Form::kPlain;
@@ -259,7 +272,8 @@ absl::Status Scheduler::PrepareUse(Entry& entry) {
       entry.leaving = entry.ahead = false;
     });
   }
-  ReclaimBorrowed();
+  ReclaimBorrowed(Phase::kUsing);
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kUsing));
   return Enforce(window_, nullptr);
 }
 
@@ -284,24 +298,27 @@ absl::Status Scheduler::Use(Entry& entry) {
 }
 
 absl::Status Scheduler::Settle() {
-  ReclaimBorrowed();
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSettling));
+  ReclaimBorrowed(Phase::kSettling);
   return Enforce(0, nullptr);
 }
 
 void Scheduler::Remove(Entry& entry) {
   if (entries_.erase(&entry) == 0) return;
   Unlink(entry);
+  MarkFinished(entry);
   std::erase(overdue_, &entry);
   ledger_.live -= entry.size;
 }
 
-void Scheduler::ReclaimBorrowed() {
+void Scheduler::ReclaimBorrowed(Phase phase) {
   for (size_t i = 0; i < borrowed_.size();) {
     Entry& entry = *borrowed_[i];
-    const bool stays = entry.busy > 0 || (entry.state != State::kSaving &&
-                                          borrowed_.size() <= kMaxBorrowed &&
-                                          HeldByTrainer(entry));
-    if (stays) {
+    const bool wanted =
+        entry.state == State::kSaving
+            ? phase == Phase::kSaving && StillOverlapsCompute(entry)
+            : HeldByTrainer(entry);
+    if (entry.busy > 0 || (wanted && borrowed_.size() <= kMaxBorrowed)) {
       ++i;
     } else {
       SetState(entry, State::kManaged);
@@ -324,25 +341,31 @@ absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {
     SetState(entry, State::kInUse);
     return absl::OkStatus();
   }
-  if ((!just_saved || entry.unfinished) && borrowed_.size() < kMaxBorrowed &&
-      HeldByTrainer(entry)) {
+  if (entry.unfinished && mover_.HeldElsewhere(entry)) {
+    SetState(entry, State::kHeld);
+    return absl::OkStatus();
+  }
+  MarkFinished(entry);
+  if (!just_saved && borrowed_.size() < kMaxBorrowed && HeldByTrainer(entry)) {
     // The trainer mostly lets go soon, so the copy starts all the same.
-    if (!entry.unfinished) FERRY_RETURN_IF_ERROR(Optional(StartCopy(entry)));
+    FERRY_RETURN_IF_ERROR(Optional(StartCopy(entry)));
     SetState(entry, State::kLent);
     return absl::OkStatus();
   }
   FERRY_RETURN_IF_ERROR(StartCopy(entry));
-  if (just_saved) {
-    SetState(entry, State::kSaving);
-  } else {
-    FERRY_RETURN_IF_ERROR(mover_.Drop(entry));
-    Change(entry, [&] {
-      entry.state = State::kAway;
-      entry.device = Form::kNone;
-      entry.device_size = 0;
-      entry.leaving = entry.ahead = false;
-    });
-  }
+  if (!just_saved) return Drop(entry);
+  SetState(entry, State::kSaving);
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Drop(Entry& entry) {
+  FERRY_RETURN_IF_ERROR(mover_.Drop(entry));
+  Change(entry, [&] {
+    entry.state = State::kAway;
+    entry.device = Form::kNone;
+    entry.device_size = 0;
+    entry.leaving = entry.ahead = false;
+  });
   return absl::OkStatus();
 }
 
@@ -422,13 +445,21 @@ void Scheduler::NotePeaks() {
   const size_t covered = std::max(budget_, managed_bytes_);
   raise(ledger_.peak_live, ledger_.live);
   raise(ledger_.peak_managed, managed_bytes_);
-  raise(ledger_.peak_excess, on_device - std::min(on_device, covered));
+  const size_t excess = on_device - std::min(on_device, covered);
+  raise(ledger_.peak_excess, excess);
+  const size_t held = std::min(excess, held_bytes_);
+  raise(ledger_.peak_held, held);
+  raise(shortfall_.live_bytes, ledger_.live);
+  if (held > shortfall_.held_bytes) {
+    shortfall_.held_bytes = held;
+    shortfall_.held_entries = held_entries_;
+  }
   raise(ledger_.peak_host, ledger_.host_plain + ledger_.host_coded);
 }
 
 void Scheduler::ResetPeaks() {
   ledger_.peak_live = ledger_.peak_managed = 0;
-  ledger_.peak_excess = ledger_.peak_host = 0;
+  ledger_.peak_excess = ledger_.peak_held = ledger_.peak_host = 0;
   NotePeaks();
 }
 

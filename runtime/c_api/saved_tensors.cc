@@ -15,6 +15,7 @@
 
 struct FerrySavedTensors {
   std::shared_ptr<ferry::SavedTensors> policy;
+  bool expects_writes = false;
 };
 
 struct FerrySaved {
@@ -36,8 +37,10 @@ struct FerryRecipe {
 namespace ferry::c_api {
 namespace {
 
-Savable ToSavable(FerrySavable savable) {
-  return {savable.tensor->tensor, savable.identity};
+Savable ToSavable(FerrySavable savable, bool may_change = false) {
+  Savable result(savable.tensor->tensor, savable.identity);
+  result.may_change = may_change;
+  return result;
 }
 
 RecomputeFunction ToFunction(FerryRecomputeFunction function,
@@ -83,11 +86,17 @@ FerryError* FerrySavedTensorsCreate(FerryRuntime* runtime,
 
 void FerrySavedTensorsDestroy(FerrySavedTensors* policy) { delete policy; }
 
+void FerrySavedTensorsExpectWrites(FerrySavedTensors* policy) {
+  policy->expects_writes = true;
+}
+
 FerryError* FerrySavedTensorsPack(FerrySavedTensors* policy,
                                   FerrySavable tensor, FerryStream* stream,
                                   FerrySaved** out) {
-  return ToHandle(policy->policy->Pack(ToSavable(tensor), *stream->stream),
-                  out);
+  return ToHandle(
+      policy->policy->Pack(ToSavable(tensor, policy->expects_writes),
+                           *stream->stream),
+      out);
 }
 
 FerryError* FerrySavedUnpack(const FerrySaved* saved, FerryStream* stream,
@@ -96,11 +105,22 @@ FerryError* FerrySavedUnpack(const FerrySaved* saved, FerryStream* stream,
                   out);
 }
 
+FerryError* FerrySavedUnpackForWriting(const FerrySaved* saved,
+                                       FerryStream* stream, FerryTensor** out) {
+  return ToHandle(
+      ferry::SavedTensors::UnpackForWriting(saved->saved, *stream->stream),
+      out);
+}
+
 void FerrySavedDestroy(FerrySaved* saved) { delete saved; }
 
 FerryError* FerrySavedTensorsSettle(FerrySavedTensors* policy,
                                     FerryStream* stream) {
   return ToError(policy->policy->Settle(*stream->stream));
+}
+
+FerryString* FerrySavedTensorsTakeWarning(FerrySavedTensors* policy) {
+  return new FerryString{policy->policy->TakeWarning()};
 }
 
 void FerrySavedTensorsSetResident(FerrySavedTensors* policy,
@@ -151,7 +171,7 @@ FerryError* FerryRecipeCreate(FerrySavedTensors* policy,
   std::vector<ferry::Savable> savables;
   savables.reserve(input_count);
   for (size_t i = 0; i < input_count; ++i) {
-    savables.push_back(ToSavable(inputs[i]));
+    savables.push_back(ToSavable(inputs[i], policy->expects_writes));
   }
   return ToHandle(
       policy->policy->Declare(
@@ -165,3 +185,7 @@ FerryError* FerryRecipeProduces(FerryRecipe* recipe, size_t index,
 }
 
 void FerryRecipeDestroy(FerryRecipe* recipe) { delete recipe; }
+
+FerryError* FerrySavedTensorsCheckRecomputed(FerrySavedTensors* policy) {
+  return ToError(policy->policy->CheckRecomputed());
+}

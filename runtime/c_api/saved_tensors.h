@@ -20,6 +20,11 @@ FerryError* FerrySavedTensorsCreate(FerryRuntime* runtime,
                                     FerrySavedTensors** out);
 void FerrySavedTensorsDestroy(FerrySavedTensors* policy);
 
+// For a framework in which whoever holds a tensor may write to it unseen. What
+// is saved through this handle from now on is left as it is while its owner
+// says that it is held elsewhere. See ferry::Savable::may_change.
+void FerrySavedTensorsExpectWrites(FerrySavedTensors* policy);
+
 // A tensor as the policy identifies it.
 typedef struct FerrySavable {
   const FerryTensor* tensor;
@@ -37,11 +42,18 @@ FerryError* FerrySavedTensorsPack(FerrySavedTensors* policy,
                                   FerrySaved** out);
 FerryError* FerrySavedUnpack(const FerrySaved* saved, FerryStream* stream,
                              FerryTensor** out);
+
+// See ferry::SavedTensors::UnpackForWriting.
+FerryError* FerrySavedUnpackForWriting(const FerrySaved* saved,
+                                       FerryStream* stream, FerryTensor** out);
 void FerrySavedDestroy(FerrySaved* saved);
 
 // Ends a forward pass. Optional.
 FerryError* FerrySavedTensorsSettle(FerrySavedTensors* policy,
                                     FerryStream* stream);
+
+// Empty, or once a warning. See ferry::SavedTensors::TakeWarning.
+FerryString* FerrySavedTensorsTakeWarning(FerrySavedTensors* policy);
 
 // A resident storage, such as a weight's, is never moved or counted.
 void FerrySavedTensorsSetResident(FerrySavedTensors* policy,
@@ -103,6 +115,10 @@ FerryError* FerryRecipeCreate(FerrySavedTensors* policy,
 FerryError* FerryRecipeProduces(FerryRecipe* recipe, size_t index,
                                 FerrySavable output);
 void FerryRecipeDestroy(FerryRecipe* recipe);
+
+// Blocks until the device has run every recomputation so far, and fails if one
+// gave other bytes than were saved.
+FerryError* FerrySavedTensorsCheckRecomputed(FerrySavedTensors* policy);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -2,11 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -30,7 +32,13 @@ class Hooks final : public SavedVariableHooks {
   void call_pack_hook(const at::Tensor& tensor) override {
     saved_ = active_saver->Pack(tensor, active_saver->RoleOf(tensor));
   }
-  at::Tensor call_unpack_hook() override { return saved_->Unpack(); }
+  at::Tensor call_unpack_hook() override {
+    // Only the nodes of PyTorch's own operators are traceable.
+    const auto node = torch::autograd::get_current_node();
+    return saved_->Unpack(node != nullptr && node->is_traceable()
+                              ? Saved::Use::kRead
+                              : Saved::Use::kReadOrWrite);
+  }
 
  private:
   std::unique_ptr<Saved> saved_;
@@ -96,7 +104,10 @@ SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<TorchRuntime> runtime,
 
 SavedTensorsGuard::~SavedTensorsGuard() noexcept(false) {
   active_saver = outer_;
-  if (std::uncaught_exceptions() == exceptions_) saver_.Finish();
+  if (std::uncaught_exceptions() != exceptions_) return;
+  if (const std::string warning = saver_.Finish(); !warning.empty()) {
+    TORCH_WARN(warning);
+  }
 }
 
 }  // namespace ferry::pytorch

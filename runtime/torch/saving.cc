@@ -1,6 +1,7 @@
 #include "ferry/runtime/torch/saving.h"
 
 #include <ATen/core/TensorBase.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <atomic>
@@ -18,6 +19,7 @@
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/handle.h"
 #include "ferry/runtime/torch/storage_identities.h"
+#include "ferry/runtime/torch/storage_lease.h"
 #include "ferry/runtime/torch/torch_runtime.h"
 
 namespace ferry::pytorch {
@@ -25,6 +27,10 @@ namespace {
 
 using SavedHandle = Handle<FerrySaved, FerrySavedDestroy>;
 using RecipeHandle = Handle<FerryRecipe, FerryRecipeDestroy>;
+
+// A result this small is kept. That costs nothing, and attention saves a seed
+// and an offset that it leaves unwritten, which no replay would repeat.
+constexpr size_t kMaxKeptResult = 16;
 
 // What a replay threw. It waits here while its error crosses the C ABI, so that
 // backward raises the exception itself: a KeyboardInterrupt, say.
@@ -83,7 +89,7 @@ class HeldTensor final : public Saved {
   explicit HeldTensor(const at::TensorBase& tensor)
       : tensor_(Hold(tensor)), watch_(tensor) {}
 
-  at::TensorBase Unpack() const override {
+  at::TensorBase Unpack(Use /*use*/) const override {
     if (watch_.changed()) {
       watch_.Throw(tensor_.is_nested() ? c10::str("[", tensor_.toString(), "]")
                                        : c10::str("[", tensor_.toString(), " ",
@@ -102,33 +108,36 @@ class HeldTensor final : public Saved {
 class PlacedTensor final : public Saved {
  public:
   PlacedTensor(std::shared_ptr<TorchRuntime> runtime,
-               const at::TensorBase& tensor, SavedHandle saved)
+               const at::TensorBase& tensor, uint64_t identity,
+               SavedHandle saved)
       : runtime_(std::move(runtime)),
         saved_(std::move(saved)),
-        original_(WeakStorageOf(tensor)),
+        identity_(identity),
         watch_(tensor),
         shape_(tensor.sizes()),
         offset_(tensor.storage_offset()),
-        dtype_(tensor.scalar_type()) {}
+        storage_size_(tensor.storage().nbytes()),
+        dtype_(tensor.scalar_type()),
+        backend_(tensor.options().backend()) {}
 
-  at::TensorBase Unpack() const override {
+  at::TensorBase Unpack(Use use) const override {
     if (watch_.changed()) {
-      watch_.Throw(c10::str("[", runtime_->cuda_device() ? "CUDA" : "CPU",
-                            dtype_, "Type ", c10::IntArrayRef(shape_), "]"));
+      watch_.Throw(c10::str("[", c10::toString(backend_), dtype_, "Type ",
+                            c10::IntArrayRef(shape_), "]"));
     }
+    const HostScope host = CountHostTime(runtime_->get(), FERRY_HOST_UNPACK);
     FerryTensor* unpacked = nullptr;
     CheckReplaying(
-        FerrySavedUnpack(saved_.get(), runtime_->CurrentStream(), &unpacked));
-    at::TensorBase tensor =
-        runtime_->ToTorch(TensorHandle(unpacked).get(), dtype_);
-    // Whoever still holds the storage can write to it without raising its
-    // version, as batch norm does, and without hooks backward would see that.
-    if (auto original = original_._unsafe_get_target() == StorageOf(tensor)
-                            ? nullptr
-                            : original_.lock()) {
-      c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-      impl.set_storage_keep_dtype(std::move(original));
-      impl.set_storage_offset(offset_);
+        (use == Use::kRead ? FerrySavedUnpack : FerrySavedUnpackForWriting)(
+            saved_.get(), runtime_->CurrentStream(), &unpacked));
+    const TensorHandle handle(unpacked);
+    at::TensorBase tensor = StorageLease::Unwrap(*runtime_, unpacked, dtype_);
+    // A backward that is itself differentiated saves the tensor again. As two
+    // storages, each would take the other for the program's hold, and stay.
+    if (c10::GradMode::is_enabled() && !StorageLease::IsLeased(unpacked) &&
+        tensor.storage_offset() == offset_ &&
+        tensor.storage().nbytes() == storage_size_) {
+      runtime_->identities().Inherit(tensor, identity_);
     }
     watch_.ShareWith(tensor);
     return tensor;
@@ -139,11 +148,13 @@ class PlacedTensor final : public Saved {
  private:
   std::shared_ptr<TorchRuntime> runtime_;
   SavedHandle saved_;
-  WeakStorage original_;
+  uint64_t identity_;
   VersionWatch watch_;
   c10::SmallVector<int64_t, 5> shape_;
   int64_t offset_;
+  size_t storage_size_;
   c10::ScalarType dtype_;
+  c10::Backend backend_;
 };
 
 // The graph holds such a tensor anyway, so moving it would free nothing.
@@ -191,9 +202,10 @@ struct Replayer {
         input.watch.Throw(c10::str("tensor argument ", tensors.size(),
                                    " of a function marked for recomputation"));
       }
-      tensors.push_back(input.held.defined()
-                            ? input.held
-                            : runtime->ToTorch(*placed++, input.dtype));
+      tensors.push_back(
+          input.held.defined()
+              ? input.held
+              : StorageLease::Unwrap(*runtime, *placed++, input.dtype));
     }
     return tensors;
   }
@@ -235,6 +247,11 @@ Policy::Policy(std::shared_ptr<TorchRuntime> runtime,
   Check(FerrySavedTensorsCreate(
       runtime_->get(), device_budget ? &*device_budget : nullptr, &policy));
   policy_.reset(policy);
+  FerrySavedTensorsExpectWrites(policy);
+}
+
+void Policy::CheckRecomputed() const {
+  Check(FerrySavedTensorsCheckRecomputed(get()));
 }
 
 const at::TensorBase& BaseOf(const at::TensorBase& tensor) {
@@ -268,7 +285,14 @@ struct Saver::State {
     if (all) sweep_size = std::max(kRecentRecipes, 2 * recipes.size());
   }
 
+  StorageLease::Wrapped Wrap(const at::TensorBase& tensor, Role role,
+                             FerryStream* stream) const {
+    return StorageLease::Wrap(*policy->runtime(), tensor, role, held_by_host,
+                              stream);
+  }
+
   std::shared_ptr<Policy> policy;
+  HeldByHost held_by_host = nullptr;
   std::vector<WeakStorage> resident;  // In the order of their addresses.
 
   std::atomic<bool> has_recipes = false;
@@ -278,8 +302,10 @@ struct Saver::State {
 };
 
 Saver::Saver(std::shared_ptr<Policy> policy,
-             const std::vector<const at::TensorBase*>& resident)
+             const std::vector<const at::TensorBase*>& resident,
+             HeldByHost held_by_host)
     : state_(std::make_unique<State>()) {
+  state_->held_by_host = held_by_host;
   state_->policy = std::move(policy);
   state_->resident.reserve(resident.size());
   for (const at::TensorBase* tensor : resident) {
@@ -289,6 +315,8 @@ Saver::Saver(std::shared_ptr<Policy> policy,
 }
 
 Saver::~Saver() = default;
+
+const std::shared_ptr<Policy>& Saver::policy() const { return state_->policy; }
 
 Role Saver::RoleOf(const at::TensorBase& tensor) const {
   // Streamed weights and their views carry this key.
@@ -305,30 +333,31 @@ Role Saver::RoleOf(const at::TensorBase& tensor) const {
     return Role::kResident;
   }
   // FSDP and its kin empty a storage and fill it again before backward.
-  return tensor.storage().nbytes() == 0 ? Role::kForeign : Role::kActivation;
+  if (tensor.storage().nbytes() == 0) return Role::kForeign;
+  return tensor.storage().allocator() == nullptr ? Role::kUnmovable
+                                                 : Role::kActivation;
 }
 
 std::unique_ptr<Saved> Saver::Pack(const at::TensorBase& tensor, Role role) {
   const Policy& policy = *state_->policy;
-  if (role != Role::kActivation) {
+  if (role == Role::kResident || role == Role::kForeign) {
     (role == Role::kResident
          ? FerrySavedTensorsCountResidentHit
          : FerrySavedTensorsCountPassedThrough)(policy.get());
     return std::make_unique<HeldTensor>(tensor);
   }
+  const HostScope host =
+      CountHostTime(policy.runtime()->get(), FERRY_HOST_PACK);
   state_->DropSpentRecipes();
-  TorchRuntime& runtime = *policy.runtime();
-  FerryStream* stream = runtime.CurrentStream();
+  FerryStream* stream = policy.runtime()->CurrentStream();
+  const StorageLease::Wrapped wrapped = state_->Wrap(tensor, role, stream);
   FerrySaved* saved = nullptr;
-  Check(FerrySavedTensorsPack(policy.get(),
-                              {runtime.WrapDevice(tensor, stream).get(),
-                               runtime.identities().Of(tensor)},
-                              stream, &saved));
+  Check(FerrySavedTensorsPack(policy.get(), wrapped.savable(), stream, &saved));
   return std::make_unique<PlacedTensor>(policy.runtime(), tensor,
-                                        SavedHandle(saved));
+                                        wrapped.identity, SavedHandle(saved));
 }
 
-void Saver::Finish() {
+std::string Saver::Finish() {
   std::vector<OpenRecipe> recipes;
   {
     const std::lock_guard lock(state_->mutex);
@@ -338,6 +367,7 @@ void Saver::Finish() {
   const Policy& policy = *state_->policy;
   Check(
       FerrySavedTensorsSettle(policy.get(), policy.runtime()->CurrentStream()));
+  return Take(FerrySavedTensorsTakeWarning(policy.get()));
 }
 
 struct Recording::State {
@@ -358,7 +388,7 @@ Recording::Recording(std::shared_ptr<Saver> saver,
   replayer->replay = std::move(replay);
 
   FerryStream* stream = policy.runtime()->CurrentStream();
-  std::vector<TensorHandle> handles;
+  std::vector<StorageLease::Wrapped> handles;
   std::vector<FerrySavable> placed;
   for (const auto& [tensor, role] : inputs) {
     const bool place = role == Role::kActivation;
@@ -368,9 +398,8 @@ Recording::Recording(std::shared_ptr<Saver> saver,
       state_->input_storages.push_back(WeakStorageOf(*tensor));
     }
     if (!place) continue;
-    handles.push_back(policy.runtime()->WrapDevice(*tensor, stream));
-    placed.push_back(
-        {handles.back().get(), policy.runtime()->identities().Of(*tensor)});
+    handles.push_back(state_->saver->state_->Wrap(*tensor, role, stream));
+    placed.push_back(handles.back().savable());
   }
 
   state_->replayer = replayer.get();
@@ -393,16 +422,18 @@ void Recording::AddResult(const at::TensorBase& tensor, Role role) {
     return input._unsafe_get_target() == StorageOf(tensor);
   };
   if (role != Role::kActivation ||
+      tensor.storage().nbytes() <= kMaxKeptResult ||
       std::ranges::any_of(state_->input_storages, holds_it)) {
     return;
   }
   TorchRuntime& runtime = *state_->replayer->runtime;
-  const uint64_t identity = runtime.identities().Of(tensor);
+  const uint64_t identity = runtime.identities().OfResult(tensor);
   if (std::ranges::count(state_->result_identities, identity) != 0) return;
 
-  Check(FerryRecipeProduces(
-      state_->open.recipe.get(), named.size() - 1,
-      {runtime.WrapDevice(tensor, runtime.CurrentStream()).get(), identity}));
+  const TensorHandle result = runtime.WrapDevice(
+      tensor, runtime.CurrentStream(), TorchRuntime::Use::kOnThisStream);
+  Check(FerryRecipeProduces(state_->open.recipe.get(), named.size() - 1,
+                            {result.get(), identity}));
   named.back() = true;
   state_->result_identities.push_back(identity);
   state_->open.results.push_back(WeakStorageOf(tensor));

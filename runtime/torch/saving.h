@@ -7,11 +7,16 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ferry/runtime/c_api/saved_tensors.h"
 #include "ferry/runtime/torch/handle.h"
 #include "ferry/runtime/torch/torch_runtime.h"
+
+namespace c10 {
+struct StorageImpl;
+}  // namespace c10
 
 namespace ferry::pytorch {
 
@@ -25,6 +30,10 @@ class Policy {
   FerrySavedTensors* get() const { return policy_.get(); }
   const std::shared_ptr<TorchRuntime>& runtime() const { return runtime_; }
 
+  // Blocks until the device has run every recomputation so far. Throws if one
+  // gave another result than its first run.
+  void CheckRecomputed() const;
+
  private:
   std::shared_ptr<TorchRuntime> runtime_;
   Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;
@@ -35,9 +44,12 @@ class Saved {
  public:
   virtual ~Saved() = default;
 
+  // PyTorch's own backward functions only read what they saved.
+  enum class Use { kRead, kReadOrWrite };
+
   // The tensor, for work on the current stream. Throws if it has been modified
   // in place, as autograd does when it has no hooks.
-  virtual at::TensorBase Unpack() const = 0;
+  virtual at::TensorBase Unpack(Use use) const = 0;
 
   // Whether the policy has it. If not, unpacking and destroying it take none of
   // Ferry's locks, and nor did packing it.
@@ -47,9 +59,16 @@ class Saved {
 // What becomes of a saved tensor.
 enum class Role {
   kActivation,  // The policy places it.
-  kResident,    // A weight or a view of one: held as it is.
-  kForeign,     // Not plain bytes on this device: held as it is.
+  // Its memory is not its own, as when a CUDA graph writes it. The policy
+  // counts it, and never moves it.
+  kUnmovable,
+  kResident,  // A weight or a view of one: held as it is.
+  kForeign,   // Not plain bytes on this device: held as it is.
 };
+
+// Whether the language that hosts PyTorch holds a storage in a way that its use
+// count does not show. It is called on any thread, under Ferry's locks.
+using HeldByHost = bool (*)(const c10::StorageImpl& storage);
 
 // The tensor that `tensor` is a view of, or else itself.
 const at::TensorBase& BaseOf(const at::TensorBase& tensor);
@@ -59,14 +78,18 @@ class Saver {
  public:
   // Leaves that require a gradient, and their views, need not be in `resident`.
   Saver(std::shared_ptr<Policy> policy,
-        const std::vector<const at::TensorBase*>& resident);
+        const std::vector<const at::TensorBase*>& resident,
+        HeldByHost held_by_host = nullptr);
   ~Saver();
+
+  const std::shared_ptr<Policy>& policy() const;
 
   Role RoleOf(const at::TensorBase& tensor) const;
   std::unique_ptr<Saved> Pack(const at::TensorBase& tensor, Role role);
 
-  // Ends a forward pass. Saving may go on afterwards.
-  void Finish();
+  // Ends a forward pass. Saving may go on afterwards. Returns a warning for the
+  // user, or else nothing.
+  [[nodiscard]] std::string Finish();
 
  private:
   friend class Recording;

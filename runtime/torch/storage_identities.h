@@ -7,8 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <functional>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
@@ -34,74 +35,102 @@ inline uint32_t VersionOf(const c10::VariableVersion& counter) {
   return counter.enabled() ? counter.current_version() : 0;
 }
 
-// Numbers the contents of storages, as FerrySavable::identity asks.
-// Thread-safe.
+// Ferry's one reference to a saved storage.
+class StorageLease;
+
+// Numbers storages, as FerrySavable::identity asks. Thread-safe.
 //
-// A version alone does not tell contents apart: `.data` and the unsafe_chunk of
-// RNN cells give one storage several counters, and each sees only the writes
-// made through it. So the counter is part of the identity.
+// Nothing is copied while the program can still write to it, so a number stands
+// for a storage whatever its contents. A recompute function's result is the
+// exception: once it has been changed, it is no longer that result.
 class StorageIdentities {
  public:
-  uint64_t Of(const at::TensorBase& tensor) {
-    const c10::VariableVersion& counter = CounterOf(tensor);
-    const Contents now = {VersionOf(counter), tensor.storage().data(),
-                          tensor.storage().nbytes()};
-    const Key key = {StorageOf(tensor), AddressOf(counter)};
+  struct Leased {
+    uint64_t identity;
+    std::shared_ptr<StorageLease> lease;
+  };
+
+  // `make` is called for a storage that has no lease.
+  template <typename Make>
+  Leased Lease(const at::TensorBase& tensor, Make make) {
     const std::lock_guard lock(mutex_);
-    if (const auto found = entries_.find(key); found != entries_.end()) {
-      Entry& entry = found->second;
-      if (entry.contents != now) {
-        entry.contents = now;
-        entry.identity = ++last_identity_;
-      }
-      return entry.identity;
-    }
-    if (entries_.size() >= sweep_size_) {
-      std::erase_if(entries_, [](const auto& entry) {
-        // Each `.data` of a long-lived tensor brings a counter of its own.
-        return entry.second.storage.expired() || entry.second.counter.unique();
-      });
-      sweep_size_ = std::max(kFirstSweep, 2 * entries_.size());
-    }
-    entries_.emplace(
-        key, Entry{WeakStorageOf(tensor), counter, now, ++last_identity_});
-    return last_identity_;
+    Entry& entry = Find(tensor);
+    std::shared_ptr<StorageLease> lease = entry.lease.lock();
+    if (lease == nullptr) entry.lease = lease = make();
+    return {entry.identity, std::move(lease)};
+  }
+
+  // The number of a recompute function's result.
+  uint64_t OfResult(const at::TensorBase& tensor) {
+    const std::lock_guard lock(mutex_);
+    Entry& entry = Find(tensor);
+    entry.result = {CounterOf(tensor), VersionOf(CounterOf(tensor))};
+    return entry.identity;
+  }
+
+  // Gives the number of a storage that has gone to the copy that replaces it.
+  void Inherit(const at::TensorBase& copy, uint64_t identity) {
+    const std::lock_guard lock(mutex_);
+    Find(copy).identity = identity;
   }
 
  private:
   static constexpr size_t kFirstSweep = 64;
 
-  using Key = std::pair<const void*, uintptr_t>;
-  struct KeyHash {
-    size_t operator()(const Key& key) const {
-      return std::hash<const void*>()(key.first) * 31 + key.second;
-    }
-  };
+  // A version alone does not tell contents apart: `.data` and the unsafe_chunk
+  // of RNN cells give one storage several counters.
   struct Contents {
-    bool operator==(const Contents&) const = default;
+    bool AreOf(const at::TensorBase& tensor) const {
+      // A VariableVersion is one private pointer, and has no comparison.
+      static_assert(sizeof(counter) == sizeof(void*));
+      return std::memcmp(static_cast<const void*>(&counter),
+                         static_cast<const void*>(&CounterOf(tensor)),
+                         sizeof(counter)) == 0 &&
+             VersionOf(counter) == version;
+    }
 
+    c10::VariableVersion counter;
     uint32_t version;
-    const void* data;
-    size_t size;
   };
   struct Entry {
-    // These two keep the key's addresses taken.
-    WeakStorage storage;
-    c10::VariableVersion counter;
-    Contents contents;
-    uint64_t identity;
+    WeakStorage storage;  // Keeps the key's address taken.
+    const void* data = nullptr;
+    size_t size = 0;
+    uint64_t identity = 0;
+    std::optional<Contents> result;
+    std::weak_ptr<StorageLease> lease;
   };
 
-  // A VariableVersion is one private pointer, and has no comparison.
-  static uintptr_t AddressOf(const c10::VariableVersion& counter) {
-    uintptr_t address = 0;
-    static_assert(sizeof(counter) == sizeof(address));
-    std::memcpy(&address, static_cast<const void*>(&counter), sizeof(address));
-    return address;
+  Entry& Find(const at::TensorBase& tensor) {
+    if (entries_.size() >= sweep_size_) {
+      std::erase_if(entries_, [](const auto& entry) {
+        return entry.second.storage.expired();
+      });
+      sweep_size_ = std::max(kFirstSweep, 2 * entries_.size());
+    }
+    auto found = entries_.find(StorageOf(tensor));
+    if (found == entries_.end()) {
+      found = entries_
+                  .emplace(StorageOf(tensor),
+                           Entry{WeakStorageOf(tensor), nullptr, 0, 0, {}, {}})
+                  .first;
+    }
+    Entry& entry = found->second;
+    const c10::Storage& storage = tensor.storage();
+    const bool moved =
+        entry.data != storage.data() || entry.size != storage.nbytes();
+    if (moved) entry.lease.reset();
+    if (moved || (entry.result && !entry.result->AreOf(tensor))) {
+      entry.data = storage.data();
+      entry.size = storage.nbytes();
+      entry.identity = ++last_identity_;
+      entry.result.reset();
+    }
+    return entry;
   }
 
   std::mutex mutex_;
-  std::unordered_map<Key, Entry, KeyHash> entries_;
+  std::unordered_map<const c10::StorageImpl*, Entry> entries_;
   size_t sweep_size_ = kFirstSweep;
   uint64_t last_identity_ = 0;
 };

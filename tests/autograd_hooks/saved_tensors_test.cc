@@ -128,8 +128,6 @@ TEST_P(SavedTensorsTest, ViewsOfAnArenaMayBeWrittenOneAfterAnother) {
       for (const uint8_t part : {0, 3, 1, 2}) {
         const Tensor view = ValueOrDie(
             Tensor::View(arena, DType::kBFloat16, {kSize / 2}, part * kSize));
-        // A copy in flight may read these bytes, and is then not used.
-        FERRY_ASSERT_OK(stream().WaitFor(ValueOrDie(arena.RecordedUses())));
         FERRY_ASSERT_OK(stream().Fill(view.data(), part + 1, kSize));
         tape.push_back({ValueOrDie(toy.policy().Pack(view, stream())),
                         std::make_shared<Bytes>(kSize, std::byte(part + 1))});

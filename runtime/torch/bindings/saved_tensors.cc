@@ -16,6 +16,7 @@
 
 #include "ferry/runtime/torch/bindings/bridge.h"
 #include "ferry/runtime/torch/saving.h"
+#include "ferry/runtime/torch/storage_identities.h"
 
 namespace ferry::pytorch {
 namespace {
@@ -42,13 +43,47 @@ py::object ToCapsule(std::unique_ptr<T> object, const char* name,
   return py::reinterpret_steal<py::object>(capsule);
 }
 
-// Adds what only Python knows: subclasses, and parameters that are frozen.
+// A storage's Python object holds one reference to it for good, so only the
+// object's own count shows whether the program has it too. That is read without
+// the GIL: it can rise from one only while a tensor holds the storage.
+bool HeldByPython(const c10::StorageImpl& storage) {
+  PyObject* object = storage.pyobj_slot()->load_pyobj();
+  return object != nullptr && Py_REFCNT(object) > 1;
+}
+
+// While torch.compile warms up or records a CUDA graph, the graph's outputs are
+// ordinary storages in its private pool. It follows each by a weak reference,
+// made from a Python object, so Python is asked only about such storages.
+bool MayBelongToGraph(const at::TensorBase& tensor) {
+  // The storage's owners count as one, and so does the reference made here.
+  if (StorageOf(tensor)->pyobj_slot()->load_pyobj() == nullptr ||
+      WeakStorageOf(tensor).weak_use_count() <= 2) {
+    return false;
+  }
+  return py::module_::import("ferry._saved_tensors")
+      .attr("is_building_graphs")(tensor.get_device())
+      .cast<bool>();
+}
+
+// Adds what only Python knows: subclasses, frozen parameters and CUDA graphs.
 Role RoleOf(const Saver& saver, py::handle object) {
   const at::TensorBase& tensor = Unpack(object);
   const Role role = saver.RoleOf(tensor);
-  if (role != Role::kActivation) return role;
+  if (role == Role::kResident || role == Role::kForeign) return role;
   if (IsParameter(BaseOf(tensor))) return Role::kResident;
-  return IsExactlyTensor(object) ? Role::kActivation : Role::kForeign;
+  if (!IsExactlyTensor(object)) return Role::kForeign;
+  return role == Role::kActivation && MayBelongToGraph(tensor)
+             ? Role::kUnmovable
+             : role;
+}
+
+// PyTorch's own nodes are static types, and a custom Function's is a class.
+Saved::Use CurrentUse(PyObject* current_node) {
+  const py::object node = py::handle(current_node)();
+  return node.is_none() || PyType_HasFeature(Py_TYPE(node.ptr()),
+                                             Py_TPFLAGS_HEAPTYPE) != 0
+             ? Saved::Use::kReadOrWrite
+             : Saved::Use::kRead;
 }
 
 struct PackHook {
@@ -65,7 +100,9 @@ PyObject* PackTensor(PyObject* self, PyObject* object) {
     std::unique_ptr<Saved> saved;
     {
       MaybeWithoutGil release;
-      if (role == Role::kActivation) release.emplace();
+      if (role == Role::kActivation || role == Role::kUnmovable) {
+        release.emplace();
+      }
       if (hook.recording != nullptr) hook.recording->AddResult(tensor, role);
       saved = hook.saver->Pack(tensor, role);
     }
@@ -78,7 +115,7 @@ PyObject* PackTensor(PyObject* self, PyObject* object) {
   }
 }
 
-PyObject* UnpackTensor(PyObject* /*self*/, PyObject* packed) {
+PyObject* UnpackTensor(PyObject* current_node, PyObject* packed) {
   try {
     if (PyCapsule_IsValid(packed, kSavedName) == 0) {
       throw py::type_error("unpack_hook takes what pack_hook returned");
@@ -86,10 +123,12 @@ PyObject* UnpackTensor(PyObject* /*self*/, PyObject* packed) {
     at::TensorBase tensor;
     const auto& saved =
         *static_cast<Saved*>(PyCapsule_GetPointer(packed, kSavedName));
-    {
-      MaybeWithoutGil release;
-      if (saved.placed()) release.emplace();
-      tensor = saved.Unpack();
+    if (saved.placed()) {
+      const Saved::Use use = CurrentUse(current_node);
+      const py::gil_scoped_release release;
+      tensor = saved.Unpack(use);
+    } else {
+      tensor = saved.Unpack(Saved::Use::kRead);
     }
     return ToPython(std::move(tensor)).release().ptr();
   } catch (...) {
@@ -129,11 +168,22 @@ std::shared_ptr<Saver> SaverOf(py::handle hook) {
   return state.recording == nullptr ? state.saver : nullptr;
 }
 
-Recording::Replay ToReplay(py::object function) {
+// See Note [Checking recipes]. Backward then raises before the optimizer can
+// use its gradients.
+void CheckWhenBackwardEnds(std::shared_ptr<Policy> policy) {
+  py::module_::import("ferry._saved_tensors")
+      .attr("call_after_backward")(py::cpp_function(
+          [policy = std::move(policy)] { policy->CheckRecomputed(); },
+          py::call_guard<py::gil_scoped_release>()));
+}
+
+Recording::Replay ToReplay(py::object function,
+                           std::shared_ptr<Policy> policy) {
   const FerryOwner owner = OwnObject(std::move(function));
-  return [held = std::shared_ptr<void>(owner.context, owner.release)](
-             std::vector<at::TensorBase> inputs) {
+  return [held = std::shared_ptr<void>(owner.context, owner.release),
+          policy = std::move(policy)](std::vector<at::TensorBase> inputs) {
     const py::gil_scoped_acquire gil;
+    CheckWhenBackwardEnds(policy);
     py::list arguments;
     for (at::TensorBase& input : inputs) {
       arguments.append(ToPython(std::move(input)));
@@ -152,8 +202,8 @@ PackHook Record(std::shared_ptr<Saver> saver, const py::list& tensors,
   for (const py::handle tensor : tensors) {
     inputs.push_back({&Unpack(tensor), RoleOf(*saver, tensor)});
   }
-  auto recording =
-      MakeWithoutGil<Recording>(saver, inputs, ToReplay(std::move(replay)));
+  auto recording = MakeWithoutGil<Recording>(
+      saver, inputs, ToReplay(std::move(replay), saver->policy()));
   return {std::move(saver), std::move(recording)};
 }
 
@@ -173,8 +223,20 @@ std::shared_ptr<Saver> MakeSaver(std::shared_ptr<Policy> policy,
   std::vector<const at::TensorBase*> tensors;
   tensors.reserve(resident.size());
   for (const py::handle tensor : resident) tensors.push_back(&Unpack(tensor));
-  return {new Saver(std::move(policy), tensors),
+  return {new Saver(std::move(policy), tensors, HeldByPython),
           GilFreeDeleter<Delete<Saver>>()};
+}
+
+void FinishSaving(Saver& saver) {
+  std::string warning;
+  {
+    const py::gil_scoped_release release;
+    warning = saver.Finish();
+  }
+  if (!warning.empty() &&
+      PyErr_WarnEx(PyExc_RuntimeWarning, warning.c_str(), 2) != 0) {
+    throw py::error_already_set();
+  }
 }
 
 py::tuple Counts(const Policy& policy) {
@@ -219,7 +281,7 @@ void BindSavedTensors(py::module_& module) {
              return MakePackHook({std::move(saver), nullptr});
            })
       .def("record", &Record)
-      .def("finish", &Saver::Finish, py::call_guard<py::gil_scoped_release>());
+      .def("finish", &FinishSaving);
   py::class_<PackHook>(module, "Recording")
       .def("pack_hook", &MakePackHook)
       .def("finish", &FinishRecording);
@@ -227,7 +289,9 @@ void BindSavedTensors(py::module_& module) {
       .def(py::init<const Policy&, const std::string&, int>())
       .def("close", [](Scope& scope) { scope.scope.reset(); });
   module.def("saver_of", &SaverOf);
-  module.attr("unpack_hook") = MakeFunction(unpack_method, nullptr);
+  module.attr("unpack_hook") = MakeFunction(
+      unpack_method,
+      py::module_::import("torch._C").attr("_current_autograd_node"));
 }
 
 }  // namespace ferry::pytorch

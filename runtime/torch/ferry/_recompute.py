@@ -24,7 +24,8 @@ def recompute(module_or_function: _Marked) -> _Marked:
     and returned; a function is wrapped. Outside `Runtime.saved_tensors` the mark has no effect.
 
     The call must be deterministic, and depend only on its arguments, its module's parameters and
-    buffers, and PyTorch's random generators. One that modifies an argument or a buffer is refused.
+    buffers, and PyTorch's random generators. One that modifies an argument or a buffer is refused,
+    and backward raises if a repeated call gives another result.
     """
     if isinstance(module_or_function, torch.nn.Module):
         module = module_or_function

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -33,6 +34,21 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
         self._saver.finish()
+
+
+def is_building_graphs(device_index: int) -> bool:
+    """Whether `torch.compile` is warming up or recording CUDA graphs. The pack hook asks."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not torch._C._is_key_in_tls("tree_manager_containers"):
+        return False
+    manager = trees.get_manager(device_index, create_if_none_exists=False)
+    return manager is not None and bool(manager.in_warmup or manager.in_recording)
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """Has the backward pass that is running, if there is one, end with `function`."""
+    if torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 @contextlib.contextmanager

@@ -184,6 +184,43 @@ def test_verification_catches_a_function_that_is_not_deterministic(x, rt):
         loss.backward()
 
 
+@pytest.mark.parametrize(
+    "change", ["state", "order", "argument", "result", "saved result", "parameter"]
+)
+def test_backward_raises_if_a_replay_differs(device, x, change):
+    rt, state = runtime(device), {"scale": 2, "shift": 0}
+    weight = torch.nn.Parameter(torch.ones(WIDTH, device=device))
+    function = ferry.recompute(lambda a: (a * state["scale"] * weight).roll(state["shift"], 0))
+    with rt.saved_tensors():
+        a = x * 2
+        b = function(a)
+        if change == "result":
+            b.data[0, 0] += 1
+        loss = b.sin().sum() + x.cos().sin().sum()
+        changed = {"argument": a, "saved result": b, "parameter": weight}.get(change)
+        if changed is not None:
+            changed.data.view(-1)[-1] += 1
+        del a, b, changed
+    state.update({"state": {"scale": 3}, "order": {"shift": 1}}.get(change, {}))
+    with pytest.raises(ferry.Error, match="differs from the tensor that forward saved"):
+        loss.backward()
+    del loss
+    assert check(function, x, rt) > 0
+
+
+def test_an_operator_that_saves_before_it_writes_can_be_recomputed(device, x):
+    assert check(ferry.recompute(torch.nn.RReLU()), x, runtime(device)) == 2 * BYTES
+
+
+def test_attention_can_be_recomputed(device, x):
+    @ferry.recompute
+    def attention(a):
+        heads = a.view(2, 4, -1, 64)[:, :, :50].to(torch.bfloat16)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).float()
+
+    assert check(attention, x, runtime(device)) > 0
+
+
 def test_an_interrupt_during_a_replay_reaches_the_caller(x, rt):
     calls = []
 

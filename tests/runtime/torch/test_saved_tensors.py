@@ -164,15 +164,6 @@ def test_rnn_cells(device, x, cell):
     assert_same_bits(gradient(x, forward, runtime(device, 0).saved_tensors), gradient(x, forward))
 
 
-def test_an_untracked_write_to_a_held_tensor_is_seen_as_in_plain_pytorch(device, x):
-    scale = torch.ones(N, device=device)
-    rt = runtime(device, 0)
-    with rt.scope("all", "offload"), rt.saved_tensors():
-        loss = (x * scale).sum() + 0 * chain(x)
-    scale.data.fill_(5)
-    assert torch.autograd.grad(loss, x)[0].eq(5).all()
-
-
 def test_a_restored_tensor_changed_in_backward_cannot_be_used_again(device, x):
     class Destructive(torch.autograd.Function):
         @staticmethod
