@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 
@@ -19,12 +20,14 @@ absl::StatusOr<bool> Fence::IsDone() const {
 
 absl::Status Fence::Synchronize(CallSite site) const {
   if (empty() || event_->device().OmitsWaitAt(site)) return absl::OkStatus();
+  const internal::HostScope scope{internal::HostScope::WaitingForDevice()};
   return event_->BlockUntilDone();
 }
 
 absl::Status Fence::Synchronize(std::chrono::nanoseconds timeout,
                                 CallSite site) const {
   if (empty() || event_->device().OmitsWaitAt(site)) return absl::OkStatus();
+  const internal::HostScope scope{internal::HostScope::WaitingForDevice()};
   // CUDA has no timed wait. Sleeping for a share of the time waited so far
   // keeps short waits sharp and long ones cheap.
   constexpr std::chrono::nanoseconds kSpin = std::chrono::microseconds(200);
