@@ -161,6 +161,19 @@ class Advisor {
           ", because that much had to stay. Lower saved_tensors.min_size, or "
           "mark less as KEEP.");
     }
+    // A step always holds a few tensors that it is still working on.
+    const uint64_t released =
+        saved.peak_live_bytes() -
+        std::min(saved.peak_device_bytes(), saved.peak_live_bytes());
+    if (saved.peak_held_bytes() >=
+        std::max<uint64_t>(
+            {kNotableBytes / 2, saved.peak_live_bytes() / 4, released / 2})) {
+      Add("saved_tensors.device_budget", 0,
+          FormatBytes(saved.peak_held_bytes()),
+          " of saved tensors could not leave the device, because the program "
+          "held them too. Let go of activations that a list, a cache or a hook "
+          "keeps, or compile each block by itself.");
+    }
     if (saved.codec_input_bytes() >= kNotableBytes &&
         saved.compression_ratio() < kUsefulRatio) {
       Add("saved_tensors.compression", 0,
@@ -282,6 +295,11 @@ std::string Summarize(const RuntimeStats& stats) {
     parts.push_back(absl::StrCat(
         "saved ", FormatBytes(saved.peak_live_bytes()), " at peak, ",
         FormatBytes(saved.peak_device_bytes()), " on device"));
+    if (saved.peak_held_bytes() > 0) {
+      absl::StrAppend(&parts.back(), " and ",
+                      FormatBytes(saved.peak_held_bytes()),
+                      " more that the program held");
+    }
     if (saved.compression_ratio() > 0) {
       absl::StrAppendFormat(&parts.back(), ", coded %.2fx",
                             saved.compression_ratio());

@@ -26,7 +26,8 @@ constexpr std::array kPolicyLevels = {
     &PolicyStats::host_coded_bytes};
 constexpr std::array kPolicyPeaks = {
     &PolicyStats::peak_live_bytes, &PolicyStats::peak_device_bytes,
-    &PolicyStats::peak_excess_bytes, &PolicyStats::peak_host_bytes};
+    &PolicyStats::peak_excess_bytes, &PolicyStats::peak_held_bytes,
+    &PolicyStats::peak_host_bytes};
 
 double Ratio(double part, double whole) { return whole > 0 ? part / whole : 0; }
 
@@ -146,6 +147,7 @@ void Fill(const PolicyStats& from, SavedTensorsStats& to) {
   to.set_peak_live_bytes(from.peak_live_bytes);
   to.set_peak_device_bytes(from.peak_device_bytes);
   to.set_peak_excess_bytes(from.peak_excess_bytes);
+  to.set_peak_held_bytes(from.peak_held_bytes);
   to.set_peak_host_bytes(from.peak_host_bytes);
   to.set_saves(from.saves);
   to.set_resident_hits(from.resident_hits);

@@ -213,6 +213,8 @@ TEST(AdviceTest, NamesTheSettingForEachSymptom) {
        "saved_tensors.rules", "Only 3 of 50 steps"},
       {"saved_tensors { device_budget: '1k' peak_device_bytes: 2048 }",
        "saved_tensors.min_size", "above the budget of 1.00 KiB"},
+      {"saved_tensors { peak_live_bytes: 1e9 peak_held_bytes: 6e8 }",
+       "saved_tensors.device_budget", "the program held them too"},
       {"saved_tensors { codec_input_bytes: 1e9 compression_ratio: 1.01 }",
        "saved_tensors.compression", "to OFF"},
       {"timing { waits { cause: 'weights' wait_ns: 1e9 } }",
@@ -242,7 +244,11 @@ TEST(AdviceTest, NamesTheSettingForEachSymptom) {
 TEST(AdviceTest, IsSilentOnAHealthyRunAndPutsTheLargestLossFirst) {
   EXPECT_TRUE(Recommend({}).empty());
   EXPECT_TRUE(Recommend(Stats(R"pb(
-                saved_tensors { restore_wait_ns: 50000000 }
+                saved_tensors {
+                  restore_wait_ns: 50000000
+                  peak_live_bytes: 1000000000
+                  peak_held_bytes: 100000000
+                }
                 loader { starvations: 1 starved_ns: 1000000000 }
                 readback { lag: 1 delivered: 9 waits: 9 wait_ns: 9000000000 }
               )pb"))
@@ -265,6 +271,7 @@ TEST(SummaryTest, IsOneLine) {
           saves: 1
           peak_live_bytes: 4096
           peak_device_bytes: 1024
+          peak_held_bytes: 2048
           compression_ratio: 1.4
         }
         transfer { upload { bulk_bytes: 5 express_bytes: 2 utilization: 0.25 } }
@@ -274,7 +281,8 @@ TEST(SummaryTest, IsOneLine) {
           waits { cause: "restore" }
         }
       )pb")),
-      "ferry: saved 4.00 KiB at peak, 1.00 KiB on device, coded 1.40x | "
+      "ferry: saved 4.00 KiB at peak, 1.00 KiB on device and 2.00 KiB more "
+      "that the program held, coded 1.40x | "
       "link 7 B up, 0 B down, 25% busy | pinned 0 B | compute waited 2.0% "
       "(most on restore) | loader starved 1.0%");
 }

@@ -118,6 +118,9 @@ std::string Headline(const RuntimeStats& stats) {
   card(FormatBytes(saved.peak_device_bytes()),
        absl::StrCat("on the device, of ", FormatBytes(saved.peak_live_bytes()),
                     " saved"));
+  if (saved.peak_held_bytes() > 0) {
+    card(FormatBytes(saved.peak_held_bytes()), "more that the program held");
+  }
   card(FormatBytes(stats.pinned_pool().peak_reserved_bytes()),
        "pinned at peak");
   if (saved.compression_ratio() > 0) {
