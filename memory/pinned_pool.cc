@@ -1,6 +1,7 @@
 #include "ferry/memory/pinned_pool.h"
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -36,42 +37,95 @@ struct PinnedPool::State {
     return RoundDown(stats.limit_bytes - stats.reserved_bytes, kAlignment);
   }
 
-  size_t free_bytes() const { return idle.bytes() + in_flight.bytes(); }
+  // The free extents of one kind of slab. Two lists, so that a block in flight
+  // never makes its idle neighbours wait.
+  struct Shelf {
+    FreeList idle;
+    FreeList in_flight;
+  };
+
+  Shelf& ShelfOf(const Slab& slab) { return shelves[slab.inherited() ? 1 : 0]; }
+
+  // Those that a request may use, the best first.
+  absl::Span<Shelf> ShelvesFor(bool host_reads) {
+    return absl::MakeSpan(shelves).subspan(host_reads ? 1 : 0);
+  }
+
+  size_t free_bytes() const {
+    size_t bytes = 0;
+    for (const Shelf& shelf : shelves) {
+      bytes += shelf.idle.bytes() + shelf.in_flight.bytes();
+    }
+    return bytes;
+  }
 
   void Free(Extent extent) {
-    (extent.fences.empty() ? idle : in_flight).Insert(std::move(extent));
+    Shelf& shelf = ShelfOf(*slabs.at(extent.slab));
+    (extent.fences.empty() ? shelf.idle : shelf.in_flight)
+        .Insert(std::move(extent));
+  }
+
+  std::optional<Extent> TakeBestFit(size_t size, Request request) {
+    for (Shelf& shelf : ShelvesFor(HostReads(request))) {
+      std::optional<Extent> extent = shelf.idle.TakeBestFit(size);
+      if (!extent && request != Request::kForHost) {
+        extent = shelf.in_flight.TakeBestFit(size);
+      }
+      if (extent) return extent;
+    }
+    return std::nullopt;
+  }
+
+  // Idle memory is left to the host's requests, which can use no other.
+  std::optional<Extent> TakeUpTo(size_t size) {
+    for (Shelf& shelf : shelves) {
+      if (shelf.in_flight.count() > 0) return shelf.in_flight.TakeUpTo(size);
+      if (shelf.idle.count() > 0) return shelf.idle.TakeUpTo(size);
+    }
+    return std::nullopt;
+  }
+
+  static bool HostReads(Request request) {
+    return request == Request::kForHost || request == Request::kForDownload;
   }
 
   // Moves the extents whose work is done from `in_flight` to `idle`.
   absl::Status Reap() {
     absl::Status status;
-    for (Extent& extent : in_flight.TakeAll()) {
-      status.Update(extent.fences.DropDone().status());
-      Free(std::move(extent));
+    for (Shelf& shelf : shelves) {
+      for (Extent& extent : shelf.in_flight.TakeAll()) {
+        status.Update(extent.fences.DropDone().status());
+        Free(std::move(extent));
+      }
     }
     return status;
   }
 
   FenceSet InFlightFences() {
     FenceSet fences;
-    for (Extent& extent : in_flight.TakeAll()) {
-      fences.Merge(extent.fences);
-      in_flight.Insert(std::move(extent));
+    for (Shelf& shelf : shelves) {
+      for (Extent& extent : shelf.in_flight.TakeAll()) {
+        fences.Merge(extent.fences);
+        shelf.in_flight.Insert(std::move(extent));
+      }
     }
     return fences;
   }
 
   // Pins a slab, or waits for the thread that is pinning one. Either way the
   // caller then looks again.
-  absl::Status Grow(Lock& lock, size_t size) {
+  absl::Status Grow(Lock& lock, size_t size, bool host_reads) {
     if (growing) {
       grown.wait(lock, [this] { return !growing; });
       return absl::OkStatus();
     }
     growing = true;
+    // No other slab can follow the last, so it has to serve every request.
+    const bool inherited = host_reads || size == room();
     lock.unlock();
     const int64_t start = MonotonicNanos();
-    absl::StatusOr<std::unique_ptr<Slab>> slab = Slab::Create(device, size);
+    absl::StatusOr<std::unique_ptr<Slab>> slab =
+        Slab::Create(device, size, inherited);
     lock.lock();
     growing = false;
     grown.notify_all();
@@ -82,7 +136,7 @@ struct PinnedPool::State {
         std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
     ++stats.slabs_pinned;
     const uintptr_t address = (*slab)->address();
-    idle.Insert({address, size, address, {}});
+    ShelfOf(**slab).idle.Insert({address, size, address, {}});
     slabs.emplace(address, *std::move(slab));
     return absl::OkStatus();
   }
@@ -91,7 +145,8 @@ struct PinnedPool::State {
   bool UnpinIdle(Lock& lock) {
     std::vector<std::unique_ptr<Slab>> unused;
     for (auto it = slabs.begin(); it != slabs.end();) {
-      if (idle.TakeExactly(it->first, it->second->size())) {
+      if (ShelfOf(*it->second)
+              .idle.TakeExactly(it->first, it->second->size())) {
         stats.reserved_bytes -= it->second->size();
         unused.push_back(std::move(it->second));
         it = slabs.erase(it);
@@ -107,17 +162,18 @@ struct PinnedPool::State {
   }
 
   // Takes one step towards a free block of `size` bytes.
-  absl::Status MakeRoom(Lock& lock, size_t size) {
+  absl::Status MakeRoom(Lock& lock, size_t size, bool host_reads) {
     if (size <= room()) {
       return Grow(lock,
-                  internal::NextSlabSize(size, stats.reserved_bytes, room()));
+                  internal::NextSlabSize(size, stats.reserved_bytes, room()),
+                  host_reads);
     }
     if (size > stats.limit_bytes - stats.live_bytes) return Exhausted(size);
-    if (in_flight.count() == 0) {
+    const FenceSet fences = InFlightFences();
+    if (fences.empty()) {
       return UnpinIdle(lock) ? absl::OkStatus() : Exhausted(size);
     }
     ++stats.limit_waits;
-    const FenceSet fences = InFlightFences();
     lock.unlock();
     absl::Status status = fences.Synchronize();
     lock.lock();
@@ -151,9 +207,8 @@ struct PinnedPool::State {
   std::condition_variable grown;
   bool growing = false;
   std::map<uintptr_t, std::unique_ptr<Slab>> slabs;
-  // Two lists, so that a block in flight never makes its idle neighbours wait.
-  FreeList idle;
-  FreeList in_flight;
+  // Of the slabs that a forked child lacks, and of those that it inherits.
+  std::array<Shelf, 2> shelves;
   Stats stats;
 };
 
@@ -197,7 +252,7 @@ absl::StatusOr<std::shared_ptr<PinnedPool>> PinnedPool::Create(
   }
   if (const size_t size = RoundDown(options.reserve, kAlignment); size > 0) {
     State::Lock lock(state->mutex);
-    FERRY_RETURN_IF_ERROR(state->Grow(lock, size));
+    FERRY_RETURN_IF_ERROR(state->Grow(lock, size, /*host_reads=*/true));
   }
   return std::shared_ptr<PinnedPool>(new PinnedPool(std::move(state)));
 }
@@ -229,19 +284,17 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(
   }
   const size_t padded = RoundUp(size, kAlignment);
   State::Lock lock(state.mutex);
-  std::optional<Extent> extent = state.idle.TakeBestFit(padded);
-  if (!extent && request != Request::kForHost) {
-    extent = state.in_flight.TakeBestFit(padded);
-  }
+  std::optional<Extent> extent = state.TakeBestFit(padded, request);
   while (!extent) {
     FERRY_RETURN_IF_ERROR(state.Reap());
-    extent = state.idle.TakeBestFit(padded);
+    extent = state.TakeBestFit(padded, request);
     if (extent) break;
     if (request == Request::kTryForStreams) {
       return absl::ResourceExhaustedError(absl::StrCat(
           "no free piece of pinned memory has ", FormatBytes(padded)));
     }
-    FERRY_RETURN_IF_ERROR(state.MakeRoom(lock, padded));
+    FERRY_RETURN_IF_ERROR(
+        state.MakeRoom(lock, padded, State::HostReads(request)));
   }
   state.CountLive(padded);
   lock.unlock();
@@ -274,6 +327,11 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateForStreams(
   return AllocateWhole(size, Request::kForStreams);
 }
 
+absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateForDownload(
+    size_t size) {
+  return AllocateWhole(size, Request::kForDownload);
+}
+
 absl::StatusOr<PinnedPool::Scattered> PinnedPool::TryAllocateForStreams(
     size_t size) {
   return AllocateWhole(size, Request::kTryForStreams);
@@ -289,18 +347,18 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
     if (padded - state.free_bytes() > state.room()) {
       return state.Exhausted(padded);
     }
-    FERRY_RETURN_IF_ERROR(state.Grow(
-        lock, internal::NextSlabSizeForPieces(padded, state.free_bytes(),
-                                              state.stats.reserved_bytes,
-                                              state.room())));
+    FERRY_RETURN_IF_ERROR(
+        state.Grow(lock,
+                   internal::NextSlabSizeForPieces(padded, state.free_bytes(),
+                                                   state.stats.reserved_bytes,
+                                                   state.room()),
+                   /*host_reads=*/false));
   }
   state.CountLive(padded);
   Scattered result;
   for (size_t left = size; left > 0;) {
     const size_t wanted = RoundUp(left, kAlignment);
-    // Idle memory is left to the host's requests, which can use no other.
-    FreeList& list = state.in_flight.count() > 0 ? state.in_flight : state.idle;
-    Extent extent = list.TakeUpTo(wanted).value_or(Extent());
+    Extent extent = state.TakeUpTo(wanted).value_or(Extent());
     const size_t used = std::min(left, extent.size);
     left -= used;
     result.after.Merge(extent.fences);
@@ -317,9 +375,11 @@ absl::Status PinnedPool::KeepFree(size_t size) {
     // Not just the shortfall: slabs cut to fit one step's blocks would be of no
     // use to slightly larger ones in the next.
     const size_t room = state.room();
-    FERRY_RETURN_IF_ERROR(state.Grow(
-        lock, internal::NextSlabSize(std::min(size, room),
-                                     state.stats.reserved_bytes, room)));
+    FERRY_RETURN_IF_ERROR(
+        state.Grow(lock,
+                   internal::NextSlabSize(std::min(size, room),
+                                          state.stats.reserved_bytes, room),
+                   /*host_reads=*/false));
   }
   return absl::OkStatus();
 }

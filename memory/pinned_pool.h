@@ -24,8 +24,9 @@ struct Extent;
 // NUMA node. Thread-safe. A dropped block is not reused before the work
 // recorded on its storage is done. Blocks keep the pool alive.
 //
-// A call blocks while it pins a new slab. A forked child does not inherit the
-// slabs of a `cuda` device.
+// A call blocks while it pins a new slab. A forked child shares the blocks that
+// the host may read, as it shares cudaHostAlloc's. It need not inherit those
+// that only streams touch, whose slabs are faster to pin for that.
 class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
  public:
   // Block addresses and sizes are multiples of this.
@@ -79,8 +80,11 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   // The same, but always one piece. Blocks at the limit as Allocate does.
   absl::StatusOr<Scattered> AllocateForStreams(size_t size);
 
-  // The same again, but from what is pinned already: it never pins or blocks,
-  // and fails with kResourceExhausted if no free piece is large enough.
+  // The same, for a block that the host may read once a stream has filled it.
+  absl::StatusOr<Scattered> AllocateForDownload(size_t size);
+
+  // As AllocateForStreams, but from what is pinned already: it never pins or
+  // blocks, and fails with kResourceExhausted if no free piece is large enough.
   absl::StatusOr<Scattered> TryAllocateForStreams(size_t size);
 
   // If fewer than `size` bytes are free, pins that many more in one piece, as
@@ -98,7 +102,12 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   class Block;
   struct State;
 
-  enum class Request : uint8_t { kForHost, kForStreams, kTryForStreams };
+  enum class Request : uint8_t {
+    kForHost,
+    kForDownload,
+    kForStreams,
+    kTryForStreams
+  };
 
   explicit PinnedPool(std::unique_ptr<State> state);
   absl::StatusOr<Scattered> AllocateWhole(size_t size, Request request);

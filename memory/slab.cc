@@ -31,10 +31,11 @@ constexpr size_t kMaxTouchThreads = 16;
 size_t PageSize() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 // Maps `size` bytes that start on a huge page.
-std::byte* MapAligned(size_t size) {
+std::byte* MapAligned(size_t size, bool shared) {
   const size_t length = RoundUp(size, PageSize());
-  void* mapping = mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* mapping =
+      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE,
+           (shared ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
   auto* first = static_cast<std::byte*>(mapping);
   const size_t head = -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
@@ -89,18 +90,20 @@ void Touch(std::byte* data, size_t size) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Slab>> Slab::Create(
-    std::shared_ptr<Device> device, size_t size) {
-  std::byte* data = MapAligned(size);
+    std::shared_ptr<Device> device, size_t size, bool inherited) {
+  // A fork copies every private page that is pinned, or on old kernels moves it
+  // away from under the device. So the child shares a slab or does not get it.
+  // The `host` back end pins nothing.
+  const bool pins = device->kind() != DeviceKind::kHost;
+  std::byte* data = MapAligned(size, /*shared=*/pins && inherited);
   if (data == nullptr) {
     return absl::ErrnoToStatus(
         errno, absl::StrCat("cannot map ", FormatBytes(size),
                             " of host memory; lower pinned_pool.limit"));
   }
+  if (pins && !inherited) madvise(data, size, MADV_DONTFORK);
   if (device->kind() == DeviceKind::kCuda) {
     madvise(data, size, MADV_HUGEPAGE);
-    // Otherwise a fork copies every pinned page, or on old kernels moves it
-    // away from under the device.
-    madvise(data, size, MADV_DONTFORK);
     PreferNode(data, size, device->numa_node());
     Touch(data, size);
   }
@@ -108,7 +111,8 @@ absl::StatusOr<std::unique_ptr<Slab>> Slab::Create(
     munmap(data, size);
     return Annotate(status, absl::StrCat("cannot pin ", FormatBytes(size)));
   }
-  return std::unique_ptr<Slab>(new Slab(std::move(device), data, size));
+  return std::unique_ptr<Slab>(
+      new Slab(std::move(device), data, size, inherited || !pins));
 }
 
 Slab::~Slab() {

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/parallel_pieces.h"
@@ -31,6 +32,7 @@ absl::StatusOr<PreparedMove> PreparedMove::Prepare(TransferEngine& engine,
                                                    MemorySpace space,
                                                    Stream* stream,
                                                    bool blocking) {
+  const HostScope scope(engine.host_clock(), HostWork::kWeights);
   PreparedMove move(engine, space);
   for (const auto& home : homes) {
     if (home->storage.space() == space) {
@@ -70,7 +72,7 @@ absl::StatusOr<Storage> PreparedMove::AllocateFor(const Storage& source,
   // Taking over blocks that are still in flight keeps the pool from growing
   // when the host queues round trips faster than the link makes them.
   FERRY_ASSIGN_OR_RETURN(PinnedPool::Scattered block,
-                         pool.AllocateForStreams(source.size()));
+                         pool.AllocateForDownload(source.size()));
   after_.Merge(block.after);
   return std::move(block.pieces.front());
 }

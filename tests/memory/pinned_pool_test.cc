@@ -1,5 +1,8 @@
 #include "ferry/memory/pinned_pool.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -37,6 +40,29 @@ TEST_F(PinnedPoolTest, SizesJustAboveAPowerOfTwoWasteLittle) {
     blocks.push_back(ValueOrDie(pool->Allocate(4 * kMiB + 1)));
   }
   EXPECT_LE(pool->stats().reserved_bytes, 512 * kMiB / 100 * 105);
+}
+
+TEST_F(PinnedPoolTest, AForkedChildReadsTheBlocksThatTheHostMayRead) {
+  const auto pool = MakePool();
+  // It leaves free memory in a slab that a child does not inherit.
+  FERRY_ASSERT_OK(pool->AllocateScattered(kKiB).status());
+  const Storage for_host = ValueOrDie(pool->Allocate(kKiB));
+  const Storage download =
+      ValueOrDie(pool->AllocateForDownload(kKiB)).pieces.front();
+  *for_host.data() = std::byte{3};
+  *download.data() = std::byte{4};
+  const pid_t child = fork();
+  if (child == 0) _exit(static_cast<int>(*for_host.data() | *download.data()));
+  int status = 0;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_TRUE(WIFEXITED(status));
+  EXPECT_EQ(WEXITSTATUS(status), 7);
+}
+
+TEST_F(PinnedPoolTest, TheSlabThatReachesTheLimitServesTheHostToo) {
+  const auto pool = MakePool(kMiB);
+  const auto held = ValueOrDie(pool->AllocateScattered(kKiB));
+  FERRY_EXPECT_OK(pool->Allocate(kKiB).status());
 }
 
 TEST_F(PinnedPoolTest, ABlockInFlightIsNotLentToTheHost) {
