@@ -26,6 +26,7 @@ absl::Status WeightSlot::Fetch(size_t group, absl::Span<const Piece> pieces,
     bytes += piece.size;
   }
   const std::string name = absl::StrCat("weights ", group);
+  FERRY_RETURN_IF_ERROR(CollectHomeUses());
   content_.reset();  // A transfer that fails may have written some of it.
   // A group always returns to the same slot, so `last_` also covers the
   // write-back that these bytes may be waiting for.
@@ -61,10 +62,30 @@ absl::Status WeightSlot::WriteBack(const Fence& fence) {
                        .size = piece->size});
     bytes += piece->size;
   }
+  FERRY_RETURN_IF_ERROR(CollectHomeUses());
   FERRY_ASSIGN_OR_RETURN(
-      written_, engine_->Bulk(regions, last_, {.name = "changed weights"}));
-  last_ = written_;
+      const Fence done,
+      engine_->Bulk(regions, last_, {.name = "changed weights"}));
+  last_ = written_ = done;
   counters_->written_back_bytes.Add(bytes);
+  return absl::OkStatus();
+}
+
+absl::Status WeightSlot::UseHomes(Stream& stream, bool write) {
+  FenceSet& conflicts = write ? last_ : written_;
+  FERRY_RETURN_IF_ERROR(conflicts.DropDone().status());
+  FERRY_RETURN_IF_ERROR(stream.WaitFor(conflicts));
+  home_users_[stream.shared_from_this()] |= write;
+  return absl::OkStatus();
+}
+
+absl::Status WeightSlot::CollectHomeUses() {
+  for (const auto& [stream, writes] : home_users_) {
+    FERRY_ASSIGN_OR_RETURN(const Fence fence, stream->Record());
+    last_.Add(fence);
+    if (writes) written_.Add(fence);
+  }
+  home_users_.clear();
   return absl::OkStatus();
 }
 

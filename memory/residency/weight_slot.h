@@ -2,6 +2,8 @@
 #define FERRY_MEMORY_RESIDENCY_WEIGHT_SLOT_H_
 
 #include <cstddef>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <utility>
@@ -57,8 +59,18 @@ class WeightSlot {
   absl::Status WriteBack(const Fence& fence);
   void Unhold();
 
-  // The latest write-back, and all the work that touches the slot.
-  const Fence& written() const { return written_; }
+  bool IsChanged(const Piece& piece) const { return changed_.contains(&piece); }
+
+  // Orders what `stream` is given next after the transfers that conflict with
+  // it, and later transfers after that, for work on the pinned bytes of any
+  // group of this slot.
+  absl::Status UseHomes(Stream& stream, bool write);
+
+  // Adds the work of the streams that have used the homes to the sets below.
+  absl::Status CollectHomeUses();
+
+  // The work that writes the homes, and all that touches them or the slot.
+  const FenceSet& written() const { return written_; }
   const FenceSet& last() const { return last_; }
 
   void Forget() { content_.reset(); }
@@ -68,7 +80,8 @@ class WeightSlot {
   ResidencyCounters* counters_;
   Storage storage_;
   FenceSet last_;
-  Fence written_;
+  FenceSet written_;
+  std::map<std::shared_ptr<Stream>, bool> home_users_;  // Whether each writes.
   std::optional<size_t> content_;
   size_t holds_ = 0;
   std::set<const Piece*> changed_;

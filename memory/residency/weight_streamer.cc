@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/slot_plan.h"
@@ -239,7 +240,10 @@ absl::Status WeightStreamer::State::EndHold(size_t group, Stream& stream) {
 
 absl::Status WeightStreamer::State::Evict() {
   FenceSet work;
-  for (const WeightSlot& slot : slots) work.Merge(slot.last());
+  for (WeightSlot& slot : slots) {
+    FERRY_RETURN_IF_ERROR(slot.CollectHomeUses());
+    work.Merge(slot.last());
+  }
   FERRY_RETURN_IF_ERROR(work.Synchronize());
   for (WeightSlot& slot : slots) slot.Forget();
   return absl::OkStatus();
@@ -311,6 +315,8 @@ WeightStreamer::~WeightStreamer() {
 
 absl::Status WeightStreamer::Acquire(size_t group, Pass pass, Stream& stream) {
   State& state = *state_;
+  const internal::HostScope scope(state.engine->host_clock(),
+                                  internal::HostWork::kWeights);
   const TraceRange range(state.engine->trace(), "acquire weights");
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("weight streaming"));
   const std::lock_guard lock(state.mutex);
@@ -375,6 +381,8 @@ absl::Status WeightStreamer::MarkChanged(absl::string_view name) {
 
 absl::Status WeightStreamer::Release(size_t group, Stream& stream) {
   State& state = *state_;
+  const internal::HostScope scope(state.engine->host_clock(),
+                                  internal::HostWork::kWeights);
   const std::lock_guard lock(state.mutex);
   FERRY_RETURN_IF_ERROR(state.CheckGroup(group));
   FERRY_RETURN_IF_ERROR(state.EndHold(group, stream));
@@ -384,11 +392,49 @@ absl::Status WeightStreamer::Release(size_t group, Stream& stream) {
   return absl::OkStatus();
 }
 
+absl::Status WeightStreamer::UseHome(absl::string_view name, bool write,
+                                     Stream* stream) {
+  if (stream != nullptr) {
+    FERRY_RETURN_IF_ERROR(stream->RefuseCapture("weight streaming"));
+  }
+  State& state = *state_;
+  const internal::HostScope scope(state.engine->host_clock(),
+                                  internal::HostWork::kWeights);
+  const std::lock_guard lock(state.mutex);
+  FERRY_ASSIGN_OR_RETURN(const State::Weight* weight, state.FindWeight(name));
+  for (const size_t index : weight->extents) {
+    const SlotPlan::Extent& extent = state.plan.extents[index];
+    if (extent.size == 0) continue;
+    const State::Piece& piece = state.piece_of_extent[index];
+    WeightSlot& slot = state.SlotOf(extent);
+    const bool in_slot = extent.shared || slot.content() == extent.group;
+    if (in_slot && slot.held() && (write || slot.IsChanged(piece))) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "weight \"", name,
+          "\" is held on the device; use it there, or release its group"));
+    }
+    if (stream != nullptr) {
+      FERRY_RETURN_IF_ERROR(slot.UseHomes(*stream, write));
+    } else {
+      FERRY_RETURN_IF_ERROR(slot.CollectHomeUses());
+      const FenceSet& conflicts = write ? slot.last() : slot.written();
+      FERRY_RETURN_IF_ERROR(conflicts.Synchronize());
+    }
+    if (write && in_slot) slot.Forget();
+  }
+  return absl::OkStatus();
+}
+
 absl::Status WeightStreamer::Flush() {
+  const internal::HostScope scope(state_->engine->host_clock(),
+                                  internal::HostWork::kWeights);
   FenceSet written;
   {
     const std::lock_guard lock(state_->mutex);
-    for (const WeightSlot& slot : state_->slots) written.Add(slot.written());
+    for (WeightSlot& slot : state_->slots) {
+      FERRY_RETURN_IF_ERROR(slot.CollectHomeUses());
+      written.Merge(slot.written());
+    }
   }
   return written.Synchronize();
 }
@@ -401,6 +447,8 @@ absl::StatusOr<WeightStreamer::Homes> WeightStreamer::Locate(
 }
 
 absl::Status WeightStreamer::Evict() {
+  const internal::HostScope scope(state_->engine->host_clock(),
+                                  internal::HostWork::kWeights);
   const std::lock_guard lock(state_->mutex);
   for (size_t g = 0; g < state_->groups.size(); ++g) {
     if (state_->groups[g].holders.empty()) continue;

@@ -65,6 +65,14 @@ class WeightStreamer {
   // error in fetching ahead is left for the next Acquire to return.
   absl::Status Release(size_t group, Stream& stream);
 
+  // Declares that the weight is about to be read, or written too, in its pinned
+  // home: by the work that `stream` is given before the next call that is no
+  // UseHome on a stream, or with no stream by the host, which blocks. That use
+  // sees every change released before it, and what it writes reaches the holds
+  // after it and none before. Fails while a group with the weight is held,
+  // unless the weight is unchanged and only read.
+  absl::Status UseHome(absl::string_view name, bool write, Stream* stream);
+
   // Blocks until every released change has reached pinned memory.
   absl::Status Flush();
 

@@ -207,6 +207,13 @@ FerryError* FerryWeightStreamerLocate(const FerryWeightStreamer* streamer,
   return nullptr;
 }
 
+FerryError* FerryWeightStreamerUseHome(FerryWeightStreamer* streamer,
+                                       const char* name, bool write,
+                                       FerryStream* stream) {
+  return ToError(streamer->streamer->UseHome(
+      name, write, stream == nullptr ? nullptr : stream->stream.get()));
+}
+
 FerryError* FerryWeightStreamerFlush(FerryWeightStreamer* streamer) {
   return ToError(streamer->streamer->Flush());
 }

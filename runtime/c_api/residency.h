@@ -89,6 +89,10 @@ FerryError* FerryWeightStreamerRelease(FerryWeightStreamer* streamer,
 FerryError* FerryWeightStreamerLocate(const FerryWeightStreamer* streamer,
                                       const char* name, const char* part,
                                       FerryTensor** host, FerryTensor** device);
+// A null `stream` stands for the host. Since ABI 1.1.
+FerryError* FerryWeightStreamerUseHome(FerryWeightStreamer* streamer,
+                                       const char* name, bool write,
+                                       FerryStream* stream);
 FerryError* FerryWeightStreamerFlush(FerryWeightStreamer* streamer);
 FerryError* FerryWeightStreamerEvict(FerryWeightStreamer* streamer);
 FerryError* FerryWeightStreamerClose(FerryWeightStreamer* streamer);

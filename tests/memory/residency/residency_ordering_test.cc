@@ -210,6 +210,66 @@ TEST_F(ResidencyOrderingTest, TheHostReadsAfterFlushAndWritesAfterEvict) {
   Expect(ValueOrDie(streamer->Get("2")), 6, *other_);
 }
 
+TEST_F(ResidencyOrderingTest, AHomeIsReadThroughItsHoldOnlyWhileUnchanged) {
+  Build(2, kPinned);
+  const auto streamer = Open(kSize);
+  FERRY_ASSERT_OK(streamer->Acquire(0, Pass::kForward, stream()));
+  FERRY_EXPECT_OK(streamer->UseHome("0", /*write=*/false, nullptr));
+  FERRY_EXPECT_OK(streamer->UseHome("1", /*write=*/true, nullptr));
+  FERRY_EXPECT_ERROR(streamer->UseHome("0", /*write=*/true, nullptr),
+                     kFailedPrecondition, "is held");
+  FERRY_ASSERT_OK(streamer->MarkChanged("0"));
+  FERRY_EXPECT_ERROR(streamer->UseHome("0", /*write=*/false, &stream()),
+                     kFailedPrecondition, "is held");
+}
+
+// One stream and the host use weights in slots and at home, in a random order.
+// Every read must see the latest write, and sim must find no race.
+TEST_F(ResidencyOrderingTest, UsesOfHomesAndOfSlotsTakeEffectInProgramOrder) {
+  for (uint32_t seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    Build(4, kPinned);
+    groups_.pop_back();
+    groups_[0].paths.emplace_back("3");
+    groups_[2].paths.emplace_back("3");
+    const auto streamer = Open((2 + seed % 3) * kSize);
+    Bytes values = {0, 1, 2, 3};
+    for (int step = 0; step < 60; ++step) {
+      const size_t i = random() % 4;
+      const std::string name = std::to_string(i);
+      const WeightStreamer::Homes homes = ValueOrDie(streamer->Locate(name));
+      const bool write = random() % 2 == 0;
+      if (write) values[i] = static_cast<uint8_t>(10 + step);
+      const auto use = [&](const Tensor& tensor) {
+        write ? Write(tensor, values[i], stream())
+              : Expect(tensor, values[i], stream());
+      };
+      const auto place = random() % 5;
+      if (place < 2) {
+        FERRY_ASSERT_OK(streamer->Acquire(i % 3, Pass::kForward, stream()));
+        if (write) {
+          FERRY_ASSERT_OK(streamer->MarkChanged(name));
+        }
+        use(homes.device);
+        FERRY_ASSERT_OK(streamer->Release(i % 3, stream()));
+      } else if (place < 4) {
+        FERRY_ASSERT_OK(streamer->UseHome(name, write, &stream()));
+        use(homes.host);
+      } else {
+        FERRY_ASSERT_OK(streamer->UseHome(name, write, nullptr));
+        if (write) {
+          FERRY_ASSERT_OK(device().NoteHostAccess(
+              "write", Access::Write(homes.host.data(), kSize)));
+          std::memset(homes.host.data(), values[i], kSize);
+        }
+        ExpectOnHost(homes.host, values[i]);
+      }
+    }
+    FERRY_ASSERT_OK(streamer->Close());
+    for (size_t i = 0; i < 4; ++i) ExpectOnHost(Get(i), values[i]);
+  }
+}
+
 TEST_F(ResidencyOrderingTest, FetchingHidesBehindComputeOrFillsTheLink) {
   constexpr size_t kGroups = 12;
   constexpr size_t kSlots = 3;
