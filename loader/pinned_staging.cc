@@ -24,6 +24,7 @@
 #include "ferry/loader/deliver.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
@@ -33,6 +34,8 @@
 namespace ferry {
 namespace {
 
+using internal::HostScope;
+using internal::HostWork;
 using std::chrono::nanoseconds;
 
 // How often a thread that waits for a slot looks whether the device has failed.
@@ -76,6 +79,22 @@ absl::Status CheckFits(const FieldSpec& field, const Layout& layout) {
   }
   return absl::OkStatus();
 }
+
+// Owns the storage through which a slot's host copy is lent. The streams that a
+// holder records on that storage become fences when it lets go. Recorded on the
+// slot itself, they would hold up each of its later turns.
+class HostCopyOwner final : public StorageOwner {
+ public:
+  explicit HostCopyOwner(Storage slot) : slot_(std::move(slot)) {}
+
+  bool AdoptFences(const FenceSet& fences) override {
+    for (const Fence& fence : fences) slot_.RecordFence(fence);
+    return true;
+  }
+
+ private:
+  Storage slot_;
+};
 
 }  // namespace
 
@@ -215,6 +234,7 @@ absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Lend(
   State& state = *state_;
   Device& device = state.engine->device();
   FERRY_RETURN_IF_ERROR(device.health());
+  const HostScope scope(state.engine->host_clock(), HostWork::kBatches);
   const Countdown countdown(timeout);
 
   std::unique_lock lock(state.mutex);
@@ -258,6 +278,7 @@ absl::StatusOr<Batch> PinnedStaging::Submit(
         slot.state_ == nullptr ? "the slot has already been submitted"
                                : "the slot is from another staging object");
   }
+  const HostScope scope(state.engine->host_clock(), HostWork::kBatches);
   const TraceRange range(state.engine->trace(), "submit a batch");
   FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
   absl::StatusOr<Batch> batch = internal::Deliver(*state.engine, state.schema,
@@ -277,6 +298,7 @@ absl::StatusOr<Batch> PinnedStaging::Upload(
     absl::Span<const Destination> into) {
   // Before Acquire, which might wait for work that a capture holds up.
   FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
+  const HostScope scope(state_->engine->host_clock(), HostWork::kBatches);
   const BatchSchema& schema = *state_->schema;
   absl::InlinedVector<const HostField*, 8> given(schema.size(), nullptr);
   for (const HostField& field : fields) {
@@ -393,10 +415,18 @@ absl::StatusOr<void*> PinnedStaging::Slot::Resize(
 Batch PinnedStaging::Slot::host() const {
   if (state_ == nullptr) return {};
   Batch::Tensors tensors = fields_;
+  // Neither this nor the views can fail, unless the device has.
+  const Storage lent =
+      Storage::WrapPinned(storage_.data(), storage_.size(),
+                          state_->engine->device(),
+                          std::make_unique<HostCopyOwner>(storage_))
+          .value_or(storage_);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!tensors[i].storage()) {
-      tensors[i] = internal::EmptyField(state_->schema->fields()[i]);
-    }
+    Tensor& field = tensors[i];
+    field =
+        field.storage()
+            ? Tensor::View(lent, field.layout(), field.offset()).value_or(field)
+            : internal::EmptyField(state_->schema->fields()[i]);
   }
   return {state_->schema, std::move(tensors), Fence()};
 }

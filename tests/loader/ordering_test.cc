@@ -1,6 +1,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -116,6 +117,24 @@ TEST_F(LoaderOrderingTest, ADroppedBatchStaysValidForASecondStream) {
   }
   FERRY_ASSERT_OK(Send(4, stream()));
   FERRY_ASSERT_OK(other_->Synchronize());
+}
+
+TEST_F(LoaderOrderingTest, ASlotWaitsOnceForAStreamThatReadItsHostCopy) {
+  Delay(*other_);
+  {
+    PinnedStaging::Slot slot = ValueOrDie(staging_->Acquire());
+    const auto inputs = ValueOrDie(slot.Resize<int32_t>("inputs", {8}));
+    std::ranges::copy(CountingTokens(8, 3), inputs.begin());
+    const Batch host = slot.host();
+    ExpectOn(*other_, host[0], 3);
+    host[0].storage().RecordStream(*other_);
+  }
+  FERRY_ASSERT_OK(Send(4, stream()));
+
+  sim()->Stall(*other_);
+  FERRY_ASSERT_OK(other_->LaunchHostKernel("later work", {}, [] {}));
+  FERRY_ASSERT_OK(Send(5, stream()));
+  FERRY_EXPECT_OK(staging_->Acquire(seconds(5)));
 }
 
 TEST_F(LoaderOrderingTest, ACaptureSurvivesRefusalsAndTheLoadersThread) {

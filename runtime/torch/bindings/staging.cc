@@ -16,6 +16,13 @@
 
 namespace ferry::pytorch {
 
+void AwaitWriters(const TorchRuntime& runtime, py::handle tensor) {
+  const at::TensorBase& host = Unpack(tensor);
+  if (!runtime.IsPinned(host)) return;
+  const py::gil_scoped_release release;
+  runtime.AwaitCopies(host);
+}
+
 Staging::Staging(std::shared_ptr<TorchRuntime> runtime, const py::list& fields,
                  int slots)
     : runtime_(std::move(runtime)) {
@@ -86,6 +93,7 @@ py::tuple Staging::Upload(const py::tuple& tensors, py::handle into) {
   for (size_t i = 0; i < names_.size(); ++i) {
     py::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
     if (tensor.is_none()) continue;
+    AwaitWriters(*runtime_, tensor);
     if (!IsPlain(Unpack(tensor)) || !IsContiguous(Unpack(tensor))) {
       tensor = dense_copies.emplace_back(
           tensor.attr("resolve_conj")().attr("resolve_neg")().attr(
@@ -131,8 +139,9 @@ void Slot::Resize(const std::string& field, py::handle dtype,
                         extents.data(), extents.size(), &data));
 }
 
-py::tuple Slot::Host() const {
-  return staging().ToTuple(BatchHandle(FerrySlotHost(Get())).get());
+py::tuple Slot::Host() {
+  return handed_out_.emplace_back(
+      staging().ToTuple(BatchHandle(FerrySlotHost(Get())).get()));
 }
 
 py::tuple Slot::Submit(py::handle into) {
@@ -140,6 +149,13 @@ py::tuple Slot::Submit(py::handle into) {
   FerryStream* stream = ring.runtime().CurrentStream();
   const Destinations destinations = ring.ReadDestinations(into, stream);
   FerrySlot* slot = Get();
+  for (const py::tuple& fields : handed_out_) {
+    for (const py::handle field : fields) {
+      for (FerryStream* writer : ring.runtime().StreamsUsing(Unpack(field))) {
+        Check(FerryStreamWait(stream, writer));
+      }
+    }
+  }
   // Out of other threads' reach while the GIL is released.
   std::shared_ptr<FerrySlot> held = std::move(slot_);
   FerryBatch* batch = nullptr;
@@ -153,7 +169,13 @@ py::tuple Slot::Submit(py::handle into) {
     slot_ = std::move(held);
     throw;
   }
+  handed_out_.clear();
   return ring.ToTuple(BatchHandle(batch).get());
+}
+
+void Slot::Release() {
+  handed_out_.clear();
+  slot_.reset();
 }
 
 FerrySlot* Slot::Get() const {
@@ -175,6 +197,7 @@ void BindStaging(py::module_& module) {
       .def("host", &Slot::Host)
       .def("submit", &Slot::Submit)
       .def("release", &Slot::Release);
+  BindBatches(module);
 }
 
 }  // namespace ferry::pytorch

@@ -15,6 +15,12 @@ namespace ferry::pytorch {
 
 using BatchHandle = Handle<FerryBatch, FerryBatchDestroy>;
 
+// Blocks until the host may read a CPU tensor that a non_blocking copy fills.
+void AwaitWriters(const TorchRuntime& runtime, py::handle tensor);
+
+// Defined in batches.cc.
+void BindBatches(py::module_& module);
+
 // Fixed addresses for one upload.
 struct Destinations {
   std::vector<TensorHandle> tensors;
@@ -60,10 +66,10 @@ class Slot {
   void Resize(const std::string& field, py::handle dtype, py::handle shape);
 
   // Each gives a tensor for every field.
-  py::tuple Host() const;
+  py::tuple Host();
   py::tuple Submit(py::handle into);
 
-  void Release() { slot_.reset(); }
+  void Release();
 
  private:
   FerrySlot* Get() const;
@@ -71,6 +77,8 @@ class Slot {
 
   py::object staging_;
   std::shared_ptr<FerrySlot> slot_;
+  // What Host has returned. A non_blocking copy may still be filling it.
+  std::vector<py::tuple> handed_out_;
 };
 
 }  // namespace ferry::pytorch

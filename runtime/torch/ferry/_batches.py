@@ -2,206 +2,216 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
-import gc
-import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import itertools
+import threading
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from ferry import _C, _tree
-from ferry.errors import InvalidArgumentError
+from ferry import _C, _host_time
+from ferry._batch_upload import Upload
+from ferry.errors import Error, InvalidArgumentError
 
-# Beyond those uploaded ahead: how many steps the host may be ahead of the device.
-_SPARE_SLOTS = 3
-# ferry::BatchSchema::kMaxFields.
-_MAX_FIELDS = 1024
+_Batch = TypeVar("_Batch")
 
+# What loops read from a DataLoader. Its position is left out, as it is ahead of the trainer's.
+_FORWARDED = frozenset(
+    {"batch_sampler", "batch_size", "collate_fn", "dataset", "drop_last", "num_workers", "sampler"}
+)
 
-class _Upload(NamedTuple):
-    batch: Any
-    tensors: list[torch.Tensor]
-    # The stream that the tensors were allocated on, and the end of their upload on another.
-    owner: torch.Stream | None = None
-    done: torch.Event | None = None
+_uploaders: weakref.WeakSet[_C.Uploader] = weakref.WeakSet()
 
 
-# What a forked child holds on to, because PyTorch aborts if one destroys a CUDA event.
-_inherited: list[_Upload] = []
+@atexit.register
+def _await_uploaders() -> None:
+    """Freeing a tensor may take the GIL, which ends a thread once Python is shutting down."""
+    for uploader in list(_uploaders):
+        uploader.await_idle()
 
 
-def _field_name(key: tuple[torch.dtype, int]) -> str:
-    return f"{key[0]} #{key[1]}"
+def _may_succeed_later(error: Exception) -> bool:
+    """Tells a lack of memory or a graph capture from a fault of the batch itself."""
+    ours = isinstance(error, (Error, torch.OutOfMemoryError))
+    return ours and not isinstance(error, InvalidArgumentError)
 
 
-class _Ring:
-    """A staging that is replaced when a batch does not fit it."""
+class _Stoppable(Generator[_Batch, None, None]):
+    """Gives an iterator the rest of a generator's methods."""
 
-    def __init__(self, runtime: _C.Runtime, slots: int) -> None:
-        self._runtime, self._slots = runtime, slots
-        self._staging: _C.Staging | None = None
-        # The sizes of the fields of each dtype, which go to that dtype's tensors in order.
-        self._sizes: dict[torch.dtype, list[int]] = {}
-        self._positions: dict[tuple[torch.dtype, int], int] = {}
+    def send(self, value: None) -> _Batch:
+        return next(self)
 
-    def upload(self, tensors: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
-        counts: dict[torch.dtype, int] = {}
-        keys = []
-        for tensor in tensors:
-            index = counts.get(tensor.dtype, 0)
-            counts[tensor.dtype] = index + 1
-            keys.append((tensor.dtype, index))
-            self._make_room(tensor.dtype, index, tensor.numel())
-        if self._staging is None and sum(map(len, self._sizes.values())) > _MAX_FIELDS:
-            self._sizes.clear()
-            self.upload(tensors, targets)
-            return
-        staging = self._staging or self._create()
-        fields: list[torch.Tensor | None] = [None] * len(self._positions)
-        for key, tensor in zip(keys, tensors, strict=True):
-            fields[self._positions[key]] = tensor
-        staging.upload(tuple(fields), dict(zip(map(_field_name, keys), targets, strict=True)))
-
-    def _make_room(self, dtype: torch.dtype, index: int, size: int) -> None:
-        sizes = self._sizes.setdefault(dtype, [])
-        if index == len(sizes):
-            sizes.append(max(size, 1))
-        elif size > sizes[index]:
-            sizes[index] = max(size, sizes[index] * 3 // 2)
-        else:
-            return
-        self._staging = None
-
-    def _create(self) -> _C.Staging:
-        keys = [(dtype, i) for dtype, sizes in self._sizes.items() for i in range(len(sizes))]
-        self._positions = {key: position for position, key in enumerate(keys)}
-        fields = [(_field_name((dtype, i)), dtype, self._sizes[dtype][i]) for dtype, i in keys]
-        self._staging = _C.Staging(self._runtime, fields, self._slots)
-        return self._staging
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> _Batch:
+        self.close()
+        return super().throw(kind, value, traceback)
 
 
-def _can_stage(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
-    )
+class _Epoch(_Stoppable[_Batch]):
+    """One pass over a source.
 
-
-def _as_stored(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """`tensor` with its dimensions in the order in which those of the dense `like` are stored."""
-    if like.is_contiguous():
-        return tensor
-    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
-
-
-def _holds_tensors(holder: object, depth: int = 3) -> bool:
-    """Looks in attributes, slots and items, and in the plain containers among those."""
-    return depth > 0 and any(
-        isinstance(held, torch.Tensor)
-        or (isinstance(held, (dict, list, tuple)) and _holds_tensors(held, depth - 1))
-        for held in gc.get_referents(holder)
-    )
-
-
-def _move_object(leaf: Any, device: torch.device) -> Any:
-    """Moves what is neither a tensor nor a known container."""
-    if callable(getattr(type(leaf), "to", None)):
-        moved = leaf.to(device)
-        return leaf if moved is None else moved
-    if not callable(leaf) and _holds_tensors(leaf):
-        raise InvalidArgumentError(
-            f"a batch has a {type(leaf).__name__} with tensors in it, which cannot be moved; "
-            "use a list, tuple, mapping or dataclass, or give it a to(device) method"
-        )
-    return leaf
-
-
-class _Uploader:
-    """Uploads on a stream of its own, so that the copy runs beside the step before.
-
-    The targets are allocated on the consumer's stream, and so need no record_stream. With it, a
-    forked DataLoader worker would abort if its garbage collector freed an inherited batch.
+    Its whole state is `_pending`, which each statement leaves valid, so that it can go on after an
+    exception or Ctrl-C. An entry is an upload, the source's error, or a tuple of one batch that has
+    been taken but not started. Only the last entry can be other than an upload.
     """
 
-    def __init__(self, runtime: _C.Runtime, device: torch.device, ahead: int) -> None:
-        self._runtime, self._device, self._slots = runtime, device, ahead + _SPARE_SLOTS
-        self._rings: list[_Ring] = []
-        self._stream = torch.Stream(device) if device.type == "cuda" and ahead > 0 else None
+    def __init__(
+        self, runtime: _C.Runtime, device: torch.device, source: Iterator[_Batch], ahead: int
+    ) -> None:
+        self._runtime, self._device, self._ahead = runtime, device, ahead
+        self._source: Iterator[_Batch] | None = source
+        self._pending: collections.deque[Upload | Exception | tuple[_Batch]] = collections.deque()
+        self._uploader: _C.Uploader | None = None
+        self._lock = threading.RLock()
 
-    def start(self, batch: Any) -> _Upload:
-        sources: list[torch.Tensor] = []
-        targets: list[torch.Tensor] = []
+    @property
+    def finished(self) -> bool:
+        return self._source is None and not self._pending
 
-        def replace(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor):
-                return _move_object(leaf, self._device)
-            if not _can_stage(leaf):
-                return leaf.to(self._device)
-            target = torch.empty_like(leaf, device=self._device)
-            sources.append(_as_stored(leaf, target))
-            targets.append(_as_stored(target, target))
-            return target
-
-        batch = _tree.map_leaves(replace, batch)
-        if self._stream is None:
-            self._upload(sources, targets)
-            return _Upload(batch, targets)
-        owner = torch.accelerator.current_stream(self._device)
-        self._stream.wait_stream(owner)
+    def __next__(self) -> _Batch:
+        removed = None
         try:
-            with self._stream:
-                self._upload(sources, targets)
+            with self._lock:
+                batch = self._runtime.timed(_host_time.BATCHES, self._prepare_first)
+                removed = self._pending[0]
+                del self._pending[0]
         except BaseException:
-            owner.wait_stream(self._stream)
+            if removed is not None and removed not in self._pending:
+                self._pending.appendleft(removed)
             raise
-        return _Upload(batch, targets, owner, self._stream.record_event())
+        return batch
 
-    def _upload(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
-        for ring, start in enumerate(range(0, len(sources), _MAX_FIELDS)):
-            if ring == len(self._rings):
-                self._rings.append(_Ring(self._runtime, self._slots))
-            part = slice(start, start + _MAX_FIELDS)
-            self._rings[ring].upload(sources[part], targets[part])
+    def close(self) -> None:
+        """Drops the source's iterator, and the batches that were taken early."""
+        with self._lock:
+            self._source = None
+            self._pending.clear()
+            self._uploader = None
 
-    def finish(self, upload: _Upload) -> Any:
-        """Returns the batch, which may now be used on the current stream, or dropped."""
-        if upload.owner is not None and upload.done is not None:
-            upload.owner.wait_event(upload.done)
-            consumer = torch.accelerator.current_stream(self._device)
-            if consumer != upload.owner:
-                consumer.wait_stream(upload.owner)
-                for tensor in upload.tensors:
-                    tensor.record_stream(consumer)
-        return upload.batch
+    def _advance(self) -> bool:
+        """Takes one step towards having `ahead` batches beyond the next. False if it cannot."""
+        last = self._pending[-1] if self._pending else None
+        if isinstance(last, tuple):
+            return self._start(last[0])
+        if isinstance(last, Exception):
+            return False
+        if last is not None:
+            last.native.let_go()
+            if last.borrows or len(self._pending) > self._ahead:
+                return False
+            last.native.await_read()
+        if self._source is None:
+            return False
+        count = len(self._pending)
+        try:
+            # One call takes the batch and stores it, so Ctrl-C cannot come between the two.
+            taken = zip(itertools.islice(self._source, 1))
+            self._runtime.timed(_host_time.DATA, self._pending.extend, taken)
+        except Exception as error:
+            self._pending.append(error)
+        if len(self._pending) == count:
+            self._source = None
+        return True
+
+    def _start(self, batch: _Batch) -> bool:
+        if self._uploader is None:
+            self._uploader = _C.Uploader(self._runtime)
+        _uploaders.add(self._uploader)
+        try:
+            self._pending[-1] = Upload(self._uploader, self._device, batch)
+        except Exception as error:
+            if len(self._pending) > 1:
+                # It is tried again in its turn, after the batches before it.
+                return False
+            if not _may_succeed_later(error):
+                del self._pending[0]
+            raise
+        return True
+
+    def _prepare_first(self) -> _Batch:
+        """Returns the first pending batch, ready for the current stream."""
+        while self._advance():
+            pass
+        if not self._pending:
+            self.close()
+            raise StopIteration
+        first, last = self._pending[0], self._pending[-1]
+        if isinstance(first, Exception):
+            del self._pending[0]
+            raise first
+        assert isinstance(first, Upload)
+        if isinstance(last, Upload) and last is not first:
+            last.native.before_step()
+        try:
+            batch: _Batch = first.hand_over()
+        except Exception as error:
+            if not _may_succeed_later(error):
+                del self._pending[0]
+            raise
+        return batch
+
+
+class Batches(_Stoppable[_Batch]):
+    """What `Runtime.batches` returns: the source's batches, with their tensors on the device.
+
+    Like a `DataLoader`, it starts a new epoch for each loop. Like an iterator, it also takes
+    `next()`. A loop goes on with an unfinished epoch if `next()` has been called on this object
+    during it, or if the source is itself an iterator.
+    """
+
+    def __init__(
+        self, runtime: _C.Runtime, device: torch.device, source: Iterable[_Batch], ahead: int
+    ) -> None:
+        if not (isinstance(source, Iterable) or hasattr(type(source), "__getitem__")):
+            raise TypeError(f"'{type(source).__name__}' object is not iterable")
+        self._runtime, self._device, self._source, self._ahead = runtime, device, source, ahead
+        self._epoch: _Epoch[_Batch] | None = None
+        self._used_as_iterator = False
+
+    def __iter__(self) -> Generator[_Batch, None, None]:
+        goes_on = self._used_as_iterator or isinstance(self._source, Iterator)
+        if goes_on and self._epoch is not None and not self._epoch.finished:
+            return self._epoch
+        # A DataLoader's old workers end before its new ones start.
+        self._epoch, self._used_as_iterator = None, False
+        return self._current_epoch()
+
+    def __next__(self) -> _Batch:
+        self._used_as_iterator = True
+        # Python looks for Ctrl-C after a call of next(), which would lose the batch, but not here.
+        for batch in self._current_epoch():
+            return batch
+        raise StopIteration
+
+    def __len__(self) -> int:
+        return len(self._source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORWARDED:
+            return getattr(self._source, name)
+        raise AttributeError(f"'Batches' object has no attribute '{name}'")
+
+    def close(self) -> None:
+        """Ends the epoch, and drops the batches that were taken early."""
+        if self._epoch is None:
+            self._epoch = _Epoch(self._runtime, self._device, iter(()), self._ahead)
+        self._epoch.close()
+        if isinstance(self._source, Iterator):
+            self._source = ()
+
+    def _current_epoch(self) -> _Epoch[_Batch]:
+        if self._epoch is None:
+            self._epoch = _Epoch(self._runtime, self._device, iter(self._source), self._ahead)
+        return self._epoch
 
 
 def on_device(
-    runtime: _C.Runtime, device: torch.device, source: Iterator[Any], ahead: int
-) -> Iterator[Any]:
-    uploader, process = _Uploader(runtime, device, ahead), os.getpid()
-    pending: collections.deque[_Upload] = collections.deque()
-    try:
-        while True:
-            try:
-                pending.append(uploader.start(next(source)))
-            except StopIteration:
-                break
-            except Exception:
-                # It is raised where a plain loop would meet it: after the batches before it.
-                while pending:
-                    yield uploader.finish(pending.popleft())
-                raise
-            if len(pending) > ahead:
-                yield uploader.finish(pending.popleft())
-        while pending:
-            yield uploader.finish(pending.popleft())
-    finally:
-        if os.getpid() == process:
-            # A loop that ends early drops batches that are still being written.
-            while pending:
-                uploader.finish(pending.popleft())
-        else:
-            _inherited.extend(pending)
+    runtime: _C.Runtime, device: torch.device, source: Iterable[_Batch], ahead: int
+) -> Batches[_Batch]:
+    return Batches(runtime, device, source, ahead)

@@ -1,11 +1,4 @@
-"""Batches to the device."""
-
-import collections
-import dataclasses
-import gc
-import io
-import types
-import weakref
+"""Batches to the device through a ring of pinned slots."""
 
 import pytest
 import torch
@@ -81,178 +74,35 @@ def test_fields_come_from_the_config(device):
     assert staging.upload({"x": torch.arange(3)})["x"].tolist() == [0, 1, 2]
 
 
-Pair = collections.namedtuple("Pair", "left right")
+def fill_late(host, value, device, stream):
+    """Queues a copy into the pinned `host` that runs long after this returns."""
+    with stream:
+        origin = torch.full_like(host, value, device=device)
+        delay(device)
+        host.copy_(origin, non_blocking=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    image: torch.Tensor
-    name: str
+@pytest.mark.streams
+def test_an_upload_waits_for_a_copy_that_fills_its_tensor(rt):
+    tokens = torch.zeros(64, dtype=torch.int32).pin_memory()
+    staging = rt.staging(FIELDS)
+    fill_late(tokens, 5, rt.device, torch.Stream(rt.device))
+    assert staging.upload({"tokens": tokens})["tokens"].tolist() == [5] * 64
 
 
-@pytest.mark.parametrize("ahead", [0, 1, 3])
-def test_batches_keep_their_structure_while_it_changes(rt, ahead):
-    def make(i):
-        image = torch.full((2, 3, 4, 1 + i), i).to(memory_format=torch.channels_last)
-        return {
-            "pair": Pair(torch.arange(10 * i), [torch.ones(i, dtype=torch.bool)] * (i % 3)),
-            "sample": Sample(image, f"n{i}"),
-            "extra": collections.UserDict(sparse=torch.eye(2).to_sparse()),
-        }
-
-    batches = list(rt.batches(map(make, range(8)), ahead))
-    assert len(batches) == 8
-    for i, batch in enumerate(batches):
-        want = make(i)
-        actual = [batch["pair"].left, *batch["pair"].right, batch["sample"].image]
-        assert_same_bits(actual, [want["pair"].left, *want["pair"].right, want["sample"].image])
-        assert {tensor.device for tensor in [*actual, batch["extra"]["sparse"]]} == {rt.device}
-        assert batch["sample"].image.is_contiguous(memory_format=torch.channels_last)
-        assert batch["sample"].name == f"n{i}"
-    torch.save(batches[-1], io.BytesIO())
+@pytest.mark.streams
+def test_a_slot_is_sent_after_a_copy_that_fills_it(rt):
+    with rt.staging(FIELDS).acquire() as slot:
+        fill_late(slot.resize("tokens", 64), 5, rt.device, torch.Stream(rt.device))
+        assert slot.submit()["tokens"].tolist() == [5] * 64
 
 
-def test_batches_are_intact_for_a_slow_consumer_and_a_source_that_reuses_its_tensor(rt):
-    reused, sums = torch.zeros(1 << 21), []
-    for batch in rt.batches(reused.fill_(i) for i in range(12)):
-        delay(rt.device, 5)
-        sums.append(batch.double().mean())
-    assert torch.stack(sums).tolist() == list(range(12))
-
-
-def test_a_loop_that_ends_early_leaves_no_upload_over_reused_memory(rt):
-    for _ in range(3):
-        delay(rt.device)
-        next(rt.batches([torch.ones(1 << 23)] * 3, ahead=2))
-        reused = [torch.zeros(1 << 23, device=rt.device) for _ in range(3)]
-        torch.get_device_module(rt.device).synchronize()
-        assert not any(tensor.any() for tensor in reused)
-        del reused
-
-
-@pytest.mark.gpu
-def test_batches_follow_a_consumer_that_changes_streams(rt):
-    batches, means = rt.batches(torch.full((1 << 22,), float(i)) for i in range(8)), []
-    for stream in [torch.cuda.Stream(), torch.cuda.current_stream()] * 4:
-        with torch.cuda.stream(stream):
-            batch = next(batches)
+@pytest.mark.streams
+def test_a_slot_is_not_refilled_under_a_copy_that_reads_it(rt):
+    staging, side, seen = rt.staging(FIELDS, slots=1), torch.Stream(rt.device), []
+    for i in range(4):
+        with staging.acquire() as slot, side:
             delay(rt.device, 5)
-            means.append(batch.double().mean())
-    torch.cuda.synchronize()
-    assert torch.stack(means).tolist() == list(range(8))
-
-
-def test_a_forked_child_keeps_the_uploads_that_it_inherited(rt, monkeypatch):
-    class Note:
-        pass
-
-    batches = rt.batches(([torch.ones(2), Note()] for _ in range(3)), ahead=1)
-    next(batches)
-    gc.collect()
-    (note,) = [weakref.ref(item) for item in gc.get_objects() if type(item) is Note]
-    monkeypatch.setattr("os.getpid", lambda: -1)
-    del batches
-    monkeypatch.undo()
-    gc.collect()
-    assert note() is not None
-
-
-def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(rt):
-    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 3)])
-    (batch,) = rt.batches([packed])
-    assert batch.batch_sizes is packed.batch_sizes
-    assert batch.data is not packed.data
-    assert batch.data.device == rt.device
-
-
-def test_a_batch_of_another_class_moves_itself_or_is_refused(rt):
-    class Graph:
-        def __init__(self, edges):
-            self.edges = edges
-
-        def to(self, device):
-            return Graph(self.edges.to(device, copy=True))
-
-    graph, note = Graph(torch.arange(3)), types.SimpleNamespace(name="a")
-    alone, (nested, same) = rt.batches([graph, (graph, note)])
-    assert same is note
-    for moved in (alone, nested):
-        assert moved is not graph
-        assert (moved.edges.device, moved.edges.tolist()) == (rt.device, [0, 1, 2])
-    for stuck in (types.SimpleNamespace(x=[graph.edges]), collections.deque([graph.edges])):
-        with pytest.raises(ferry.InvalidArgumentError, match=type(stuck).__name__):
-            next(rt.batches([stuck]))
-
-
-class Wrapper(collections.abc.MutableMapping):
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __getitem__(self, key):
-        return self.inner[key]
-
-    def __setitem__(self, key, value):
-        self.inner[key] = value
-
-    def __delitem__(self, key):
-        del self.inner[key]
-
-    def __iter__(self):
-        return iter(self.inner)
-
-    def __len__(self):
-        return len(self.inner)
-
-
-class SlottedWrapper(Wrapper):
-    __slots__ = ("inner",)
-
-
-class Attributes(dict):
-    def __init__(self, inner):
-        super().__init__(inner)
-        self.__dict__ = self
-
-
-@pytest.mark.parametrize(
-    ("make", "kind"),
-    [
-        (Wrapper, Wrapper),
-        (lambda inner: Wrapper(Wrapper(inner)), Wrapper),
-        (SlottedWrapper, dict),
-        (Attributes, Attributes),
-    ],
-)
-def test_the_callers_mapping_is_left_as_it_was(rt, make, kind):
-    tensor = torch.arange(3)
-    given = make({"x": tensor, "name": "a"})
-    (batch,) = rt.batches([given])
-    assert given["x"] is tensor
-    assert type(batch) is kind
-    assert batch["x"] is not tensor
-    assert getattr(batch, "x", batch["x"]) is batch["x"]
-    assert (batch["x"].device, batch["x"].tolist(), batch["name"]) == (rt.device, [0, 1, 2], "a")
-
-
-def test_batches_with_very_many_tensors(rt):
-    (batch,) = rt.batches([[torch.tensor(i) for i in range(1500)]])
-    assert torch.stack(batch).tolist() == list(range(1500))
-
-
-def test_a_failing_source_first_gives_its_good_batches(rt):
-    def source():
-        yield from torch.arange(3)
-        raise OSError("disk")
-
-    seen = []
-    with pytest.raises(OSError, match="disk"):
-        for batch in rt.batches(source(), ahead=2):
-            seen.append(batch.item())
-    assert seen == [0, 1, 2]
-
-
-def test_a_data_loader_with_forked_workers(rt):
-    dataset = torch.utils.data.TensorDataset(torch.arange(64).view(32, 2))
-    loader = torch.utils.data.DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork")
-    for _ in range(2):
-        assert torch.cat([x for (x,) in rt.batches(loader)]).flatten().tolist() == list(range(64))
+            seen.append(slot.resize("tokens", 64).fill_(i).to(rt.device, non_blocking=True))
+    side.synchronize()
+    assert [tensor.tolist() for tensor in seen] == [[i] * 64 for i in range(4)]

@@ -1,0 +1,141 @@
+"""Puts the leaves of one batch on the device, each in the way that suits its kind."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ferry import _C, _tree
+from ferry.errors import InvalidArgumentError
+
+_ATOMS = frozenset({bool, bytes, float, int, str, type(None)})
+# How many references deep to look for an object's tensors.
+_DEPTH = 3
+
+
+class Upload:
+    """A batch on its way to the device. Each method may be interrupted and called again.
+
+    Dense CPU tensors are uploaded beside the running step. Any other leaf that has to move is
+    borrowed: it moves by its own `to`, on the consumer's stream, when the batch is handed over.
+    """
+
+    def __init__(self, uploader: _C.Uploader, device: torch.device, batch: Any) -> None:
+        self._device = device
+        self._sources: list[torch.Tensor] = []
+        self._targets: list[torch.Tensor] = []
+        self._borrowed: dict[int, Any] = {}
+        self._batch = _tree.map_batch(self._replace, batch)
+        self.native = _C.Upload(uploader, self._sources, self._targets)
+        self._sources.clear()
+
+    @property
+    def borrows(self) -> bool:
+        """Whether the batch still shows memory that its source may overwrite."""
+        return bool(self._borrowed)
+
+    def hand_over(self) -> Any:
+        """Returns the batch, which the current stream may use."""
+        if self.native.hand_over():
+            consumer = torch.accelerator.current_stream(self._device)
+            for tensor in (*self._targets, *self._borrowed_device_memory()):
+                tensor.record_stream(consumer)
+        return _tree.map_batch(self._move, self._batch) if self._borrowed else self._batch
+
+    def _replace(self, leaf: Any) -> Any:
+        kind = type(leaf)
+        if kind in _ATOMS:
+            return leaf
+        if isinstance(leaf, torch.Tensor):
+            if _is_dense_data(leaf):
+                return self._stage(leaf)
+        elif not callable(getattr(kind, "to", None)):
+            return _pass_through(leaf)
+        self._borrowed[id(leaf)] = leaf
+        return leaf
+
+    def _stage(self, tensor: torch.Tensor) -> torch.Tensor:
+        kind = type(tensor)
+        source = tensor if kind is torch.Tensor else tensor.as_subclass(torch.Tensor)
+        target = torch.empty_like(source, device=self._device)
+        self._sources.append(source)
+        self._targets.append(target)
+        if kind is torch.Tensor:
+            return target
+        wrapped = target.as_subclass(kind)
+        vars(wrapped).update(vars(tensor))
+        return wrapped
+
+    def _move(self, leaf: Any) -> Any:
+        moved = leaf.to(self._device) if id(leaf) in self._borrowed else None
+        return leaf if moved is None else moved
+
+    def _borrowed_device_memory(self) -> Iterator[torch.Tensor]:
+        for tensor in _tensors_in(self._borrowed, 2 * _DEPTH, into_objects=True):
+            yield from (part for part in _strided_parts(tensor) if part.device == self._device)
+
+
+def _is_dense_data(tensor: torch.Tensor) -> bool:
+    """Whether to move the tensor is to copy its elements, and nothing more."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and (
+        kind.to is not torch.Tensor.to
+        or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or hasattr(kind, "__slots__")
+        or isinstance(tensor, torch.nn.Parameter)
+        or _holds_tensors(vars(tensor))
+    ):
+        return False
+    return (
+        tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
+    )
+
+
+def _pass_through(leaf: Any) -> Any:
+    """Takes what is neither a tensor nor a container, and has no `to`."""
+    if not callable(leaf) and _holds_tensors(leaf):
+        raise InvalidArgumentError(
+            f"a batch has a {type(leaf).__name__} with tensors in it, which cannot be moved; "
+            "use a sequence, mapping or dataclass, or give it a to(device) method"
+        )
+    # An array stays on the host, where its source may overwrite it with the next batch.
+    is_array = isinstance(leaf, _tree.BUFFERS) or hasattr(type(leaf), "__array_interface__")
+    return copy.copy(leaf) if is_array else leaf
+
+
+def _holds_tensors(holder: object) -> bool:
+    return next(_tensors_in(holder, _DEPTH, into_objects=False), None) is not None
+
+
+def _tensors_in(holder: object, depth: int, into_objects: bool) -> Iterator[torch.Tensor]:
+    """Looks in attributes, slots and items, and in the plain containers among those."""
+    for held in gc.get_referents(holder) if depth > 0 else ():
+        if isinstance(held, torch.Tensor):
+            yield held
+        elif isinstance(held, (dict, list, tuple)) or (into_objects and _is_data(held)):
+            yield from _tensors_in(held, depth - 1, into_objects)
+
+
+def _is_data(held: object) -> bool:
+    return hasattr(type(held), "to") or not (callable(held) or isinstance(held, types.ModuleType))
+
+
+def _strided_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors in whose memory `tensor` lies."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if torch.is_tensor(each) for part in _strided_parts(each)]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values() if tensor.is_nested else tensor]
