@@ -63,6 +63,18 @@ def test_copies_convert_and_broadcast(device):
     assert back.tolist() == [source.t().tolist()] * 2
 
 
+def test_conjugate_and_negative_views_are_resolved(device):
+    z = torch.tensor([1 + 2j], device=device).conj()
+    assert ((z * 2).tolist(), z.cpu().tolist(), (z.imag * 2).tolist()) == ([2 - 4j], [1 - 2j], [-4])
+
+
+def test_synchronize_waits_for_every_stream(device):
+    with on_stream(device, new_stream(device)):
+        x = torch.ones(3, device=device)
+    torch.sim.synchronize()
+    assert x.sum().item() == 3
+
+
 def test_resizing_and_saving_keep_the_bytes(device):
     x, file = torch.arange(4, device=device), io.BytesIO()
     torch.save(x.resize_(1000), file)

@@ -63,6 +63,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Until PyTorch has called this, its `synchronize` does nothing."""
+
+
 def _is_in_bad_fork():
     return False
 

@@ -154,6 +154,15 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
 }
 
+// These bits are resolved by a copy, which must therefore take them as they
+// are.
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) {
+  m.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+TORCH_LIBRARY_IMPL(aten, Negative, m) {
+  m.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
 TORCH_LIBRARY(sim, m) { m.def("default_generator", GetDefaultGenerator); }
 
 }  // namespace
