@@ -1,0 +1,1 @@
+"""Random training programs that mix Ferry's features. See docs/sim.md."""
