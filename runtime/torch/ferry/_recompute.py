@@ -13,7 +13,6 @@ from ferry import _C, _tree
 from ferry.errors import Error, InvalidArgumentError
 
 _Marked = TypeVar("_Marked", bound=Callable[..., Any])
-_DEVICE_TYPES = ("cuda", "cpu")
 
 
 def recompute(module_or_function: _Marked) -> _Marked:
@@ -47,13 +46,22 @@ def recompute(module_or_function: _Marked) -> _Marked:
     return cast(_Marked, wrapper)
 
 
+def _accelerator() -> tuple[str, Any] | None:
+    """The GPU's device type and its module, such as `torch.cuda`, if the program uses one."""
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None
+    module = torch.get_device_module(device)
+    return (device.type, module) if module.is_initialized() else None
+
+
 def _active_saver() -> _C.Saver | None:
     """The saver whose hooks are innermost. Those of a checkpoint or a marked call hide it."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     saver = _C.saver_of(hooks[0]) if hooks else None
-    if saver and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if saver and (gpu := _accelerator()) and gpu[1].is_current_stream_capturing():
         return None
     return saver
 
@@ -117,13 +125,12 @@ class _ModuleState(NamedTuple):
 
 def _generators(leaves: list[Any]) -> list[torch.Generator]:
     found = [torch.default_generator]
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        found.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    for leaf in leaves:
-        if isinstance(leaf, torch.Generator):
-            found.append(leaf)
-        elif isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-            found.append(torch.cuda.default_generators[leaf.get_device()])
+    found += [leaf for leaf in leaves if isinstance(leaf, torch.Generator)]
+    if gpu := _accelerator():
+        kind, module = gpu
+        devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        indices = [module.current_device(), *(d.index for d in devices if d.type == kind)]
+        found += [module.default_generators[index] for index in indices]
     return list(dict.fromkeys(found))
 
 
@@ -146,9 +153,10 @@ class _Replay:
         self._arguments = _tree.map_leaves(
             lambda leaf: _Slot(leaf) if isinstance(leaf, torch.Tensor) else leaf, arguments
         )
+        gpu = _accelerator()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in _DEVICE_TYPES
+            for kind in (("cpu", gpu[0]) if gpu else ("cpu",))
         ]
         self._random = [(generator, generator.get_state()) for generator in _generators(leaves)]
 

@@ -5,7 +5,15 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_same_bits, runtime, saved_stats
+from helpers import (
+    assert_same_bits,
+    current_stream,
+    delay,
+    new_stream,
+    on_stream,
+    runtime,
+    saved_stats,
+)
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
@@ -133,6 +141,25 @@ def test_a_write_after_forward_reaches_backward(device):
     assert torch.autograd.grad(loss, x)[0].eq(5).all()
 
 
+@pytest.mark.streams
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_halves_of_a_storage_are_written_and_saved_on_two_streams(device, setting):
+    x = torch.randn(N, device=device, requires_grad=True)
+    rt, side = runtime(device, **SETTINGS[setting]), new_stream(device)
+    with rt.saved_tensors(), rt.scope("all"):
+        first, second = torch.empty(2 * N, device=device).unsafe_chunk(2)
+        side.wait_stream(current_stream(device))
+        loss = (x * first.fill_(2)).sum()
+        with on_stream(device, side):
+            delay(device)
+            late = (x * second.fill_(3)).sum()
+        del first, second
+        loss = loss + 0 * others(x)
+    current_stream(device).wait_stream(side)
+    assert torch.autograd.grad(loss + late, x)[0].eq(5).all()
+
+
 def test_memory_that_a_tensor_only_borrows_is_never_moved(device):
     x = torch.randn(N, device=device, requires_grad=True)
     owner = torch.ones(N, device=device)
@@ -177,7 +204,8 @@ def test_what_a_differentiated_backward_saves_again_leaves_the_device(device):
     rt = runtime(device, 0)
 
     def penalty(hooks):
-        with hooks:
+        # A worker thread of autograd would hold the result for a moment after it returns.
+        with hooks, torch.autograd.set_multithreading_enabled(False):
             return torch.autograd.grad(others(x), x, create_graph=True)[0].square().sum()
 
     loss = penalty(rt.saved_tensors())
@@ -202,6 +230,8 @@ def test_holds_that_defeat_the_budget_warn_once(device, holder):
                 if holder != "list":
                     outputs.clear()
             loss.backward()
+    held = saved_stats(rt)["peak_held_bytes"]
+    assert held <= 8 * MIB if holder == "nothing" else held == 40 * MIB
     if holder == "nothing":
         assert not caught
     else:
@@ -261,3 +291,24 @@ def test_what_a_captured_forward_saves_follows_its_replays(device):
         torch.cuda.synchronize()
         actual = torch.autograd.grad(loss, x, retain_graph=True)
         assert_same_bits(actual, torch.autograd.grad(others(x), x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("budget", [0, "unlimited"])
+def test_a_whole_step_can_be_captured(device, budget):
+    x = torch.randn(N, device=device, requires_grad=True)
+    rt, graph, side = runtime(device, budget), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def gradient(hooks):
+        with hooks:
+            loss = others(x)
+        return torch.autograd.grad(loss, x)
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        gradient(rt.saved_tensors())
+    with torch.cuda.graph(graph, stream=side):
+        captured = gradient(rt.saved_tensors())
+    x.data.mul_(2)
+    graph.replay()
+    assert_same_bits(captured, gradient(contextlib.nullcontext()))

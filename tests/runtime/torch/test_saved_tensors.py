@@ -8,7 +8,15 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_same_bits, delay, runtime, saved_stats
+from helpers import (
+    assert_same_bits,
+    current_stream,
+    delay,
+    new_stream,
+    on_stream,
+    runtime,
+    saved_stats,
+)
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -18,6 +26,7 @@ N = 1 << 18  # Floats in a MiB.
 MIB = 1 << 20
 BUDGETS = [0, 2 * MIB, "unlimited"]
 IN_PLACE = "modified by an inplace operation"
+DENSE = pytest.mark.no_sim("sim has only plain, dense tensors")
 
 
 @pytest.fixture
@@ -103,7 +112,10 @@ def test_backward_sees_a_parameter_whose_data_was_swapped(device, x):
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
-@pytest.mark.parametrize("kind", ["activation", "view", "output", "parameter", "sparse", "cpu"])
+@pytest.mark.parametrize(
+    "kind",
+    ["activation", "view", "output", "parameter", "cpu", pytest.param("sparse", marks=DENSE)],
+)
 def test_an_in_place_change_raises_as_in_plain_pytorch(device, x, budget, kind):
     def run(hooks):
         with hooks():
@@ -151,6 +163,7 @@ def test_one_storage_with_several_version_counters(device):
     assert second.eq(2).all()
 
 
+@pytest.mark.no_sim("sim has no fused cells")
 @pytest.mark.parametrize("cell", [torch.nn.LSTMCell, torch.nn.GRUCell])
 def test_rnn_cells(device, x, cell):
     cell = cell(64, 64, device=device)
@@ -252,6 +265,7 @@ UNUSUAL = {
 }
 
 
+@DENSE
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_unusual_tensors_pass_through_and_are_counted(device, kind):
     with warnings.catch_warnings(action="ignore"):
@@ -262,7 +276,7 @@ def test_unusual_tensors_pass_through_and_are_counted(device, kind):
     assert (stats["passed_through"], stats["peak_live_bytes"]) == (1, 0)
 
 
-@pytest.mark.parametrize("kind", ["conjugate", "subclass", "wrapper"])
+@pytest.mark.parametrize("kind", [pytest.param("conjugate", marks=DENSE), "subclass", "wrapper"])
 def test_gradients_through_unusual_tensors(device, x, kind):
     def forward(x):
         return UNUSUAL[kind](x).sin().abs().square().sum()
@@ -277,7 +291,7 @@ def test_gradients_through_unusual_tensors(device, x, kind):
     assert saved_stats(rt)["passed_through"] > 0
 
 
-@pytest.mark.gpu
+@pytest.mark.streams
 def test_cpu_tensors_pass_through_a_gpu_runtime(device):
     x = torch.randn(N, requires_grad=True)
     rt = runtime(device, 0)
@@ -404,9 +418,9 @@ def test_threads(device, x, shared):
         assert_same_bits(result, expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.streams
 def test_copies_follow_a_delayed_side_stream(device, x):
-    rt, stream = runtime(device, MIB), torch.cuda.Stream()
+    rt, stream = runtime(device, MIB), new_stream(device)
     for scale in range(1, 5):
 
         def forward(x, scale=scale):
@@ -414,35 +428,35 @@ def test_copies_follow_a_delayed_side_stream(device, x):
             return chain(x * scale)
 
         expected = gradient(x, forward)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        stream.wait_stream(current_stream(device))
+        with on_stream(device, stream):
             actual = gradient(x, forward, rt.saved_tensors)
         stream.synchronize()
         assert_same_bits(actual, expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.streams
 def test_a_tensor_from_another_stream_is_not_reused_under_its_copy(device):
-    rt, side = runtime(device, 0), torch.cuda.Stream()
+    rt, side = runtime(device, 0), new_stream(device)
 
     def make():
         for value in range(4):
-            with torch.cuda.stream(side):
+            with on_stream(device, side):
                 tensors = [torch.full((N,), value, device=device)]
-            torch.cuda.current_stream().wait_stream(side)
+            current_stream(device).wait_stream(side)
             delay(device)
             yield tensors.pop()
 
     assert [tensor.unique().tolist() for tensor in round_trip(rt, make)] == [[0], [1], [2], [3]]
 
 
-@pytest.mark.gpu
+@pytest.mark.streams
 def test_a_view_of_a_restored_tensor_stays_valid_for_a_recorded_stream(device):
-    rt, side = runtime(device, 0), torch.cuda.Stream()
+    rt, side = runtime(device, 0), new_stream(device)
     view = round_trip(rt, lambda: [torch.full((N,), 7.0, device=device)])[0][10:]
-    side.wait_stream(torch.cuda.current_stream())
+    side.wait_stream(current_stream(device))
     view.record_stream(side)
-    with torch.cuda.stream(side):
+    with on_stream(device, side):
         delay(device)
         copy = view.clone()
     del view
@@ -471,17 +485,3 @@ def test_memory_stays_bounded_with_the_host_far_ahead(device):
     assert peak(100, rt.saved_tensors) < peak(1, contextlib.nullcontext) / 2
     assert rt.stats()["pinned_pool"]["reserved_bytes"] == pinned
     assert rt.stats()["device"]["reserved_bytes"] == 0
-
-
-@pytest.mark.gpu
-def test_a_step_that_fits_its_budget_can_be_captured(device):
-    x = torch.randn(N, device=device, requires_grad=True)
-    rt, graph, side = runtime(device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        gradient(x, chain, rt.saved_tensors)
-    with torch.cuda.graph(graph, stream=side):
-        captured = gradient(x, chain, rt.saved_tensors)
-    x.data.mul_(2)
-    graph.replay()
-    assert_same_bits(captured, gradient(x, chain))
