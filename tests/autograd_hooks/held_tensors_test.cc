@@ -115,21 +115,26 @@ TEST_F(HeldTensorsTest, InterleavedViewsMayBeWrittenAfterTheFirstIsSaved) {
 
 TEST_F(HeldTensorsTest, ViewsOfOneStorageMayBeSavedOnDifferentStreams) {
   const auto other = NewStream();
-  for (const Compression compression : kCompressions) {
-    for (const size_t budget : {size_t{0}, kUnlimited}) {
-      ToyTrainer toy(stream(), Budget(budget, compression));
-      Storage both = New(toy, 2 * kSize).storage();
-      FERRY_ASSERT_OK(other->WaitFor(stream()));
-      Tape tape;
-      for (Stream* on : {&stream(), other.get()}) {
-        const Tensor view = ValueOrDie(Tensor::View(
-            both, DType::kBFloat16, {kSize / 2}, tape.size() * kSize));
-        const auto bytes = Write(view, 1 + static_cast<int>(tape.size()), *on);
-        tape.push_back({ValueOrDie(toy.policy().Pack(view, *on)), bytes});
+  // The smaller storage is copied on the stream that first saved it.
+  for (const size_t size : {kKiB, kSize}) {
+    for (const Compression compression : kCompressions) {
+      for (const size_t budget : {size_t{0}, kUnlimited}) {
+        ToyTrainer toy(stream(), Budget(budget, compression));
+        Storage both = New(toy, 2 * size).storage();
+        FERRY_ASSERT_OK(other->WaitFor(stream()));
+        Tape tape;
+        for (Stream* on : {&stream(), other.get()}) {
+          const Tensor view = ValueOrDie(Tensor::View(
+              both, DType::kBFloat16, {static_cast<int64_t>(size / 2)},
+              tape.size() * size));
+          const auto bytes =
+              Write(view, 1 + static_cast<int>(tape.size()), *on);
+          tape.push_back({ValueOrDie(toy.policy().Pack(view, *on)), bytes});
+        }
+        both.Reset();
+        FERRY_ASSERT_OK(toy.policy().Settle(*other));
+        toy.Backward(tape);
       }
-      both.Reset();
-      FERRY_ASSERT_OK(toy.policy().Settle(*other));
-      toy.Backward(tape);
     }
   }
 }
@@ -184,7 +189,8 @@ TEST_F(HeldTensorsTest, ALaterUseSeesWhatAnEarlierOneWrote) {
   for (const bool settle : {true, false}) {
     ToyTrainer toy(stream(), Budget(0));
     ToyTrainer::Saved saved = {PackChanging(toy, New(toy), stream()), nullptr};
-    const SavedTensor next = PackChanging(toy, New(toy), stream());
+    const Tensor held = New(toy);
+    const SavedTensor next = PackChanging(toy, held, stream());
     if (settle) {
       FERRY_ASSERT_OK(toy.policy().Settle(stream()));
     }
@@ -192,7 +198,7 @@ TEST_F(HeldTensorsTest, ALaterUseSeesWhatAnEarlierOneWrote) {
         ValueOrDie(SavedTensors::UnpackForWriting(saved.handle, stream())), 7,
         stream());
     FERRY_ASSERT_OK(toy.policy().Settle(stream()));
-    EXPECT_EQ(toy.stats().retained_bytes, 0);
+    EXPECT_EQ(toy.stats().retained_bytes, kSize);
     toy.Use(saved);
   }
 }
