@@ -34,11 +34,18 @@ TORCH = Path(torch.__file__).parent
 MINIMUM_TORCH = (2, 10)
 SOURCES = [
     *sorted(Path("runtime/torch/bindings").glob("*.cc")),
+    *sorted(Path("runtime/torch/streaming").glob("*.cc")),
     Path("runtime/torch/pinned_memory.cc"),
     Path("runtime/torch/saving.cc"),
+    Path("runtime/torch/streamed_storages.cc"),
     Path("runtime/torch/torch_runtime.cc"),
 ]
-HEADER_FOLDERS = ["runtime/c_api", "runtime/torch", "runtime/torch/bindings"]
+HEADER_FOLDERS = [
+    "runtime/c_api",
+    "runtime/torch",
+    "runtime/torch/bindings",
+    "runtime/torch/streaming",
+]
 
 
 def run(*command: str | Path) -> str:

@@ -6,6 +6,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/TensorOptions.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/Exception.h>
 #include <dlfcn.h>
 
 #include <array>
@@ -27,6 +28,7 @@
 #include "ferry/runtime/torch/handle.h"
 #include "ferry/runtime/torch/pinned_memory.h"
 #include "ferry/runtime/torch/storage_identities.h"
+#include "ferry/runtime/torch/streamed_storages.h"
 
 namespace ferry::pytorch {
 namespace {
@@ -194,6 +196,34 @@ bool HasBytes(const at::TensorBase& tensor) {
          tensor.storage().nbytes() > 0;
 }
 
+// The cudaMallocAsync allocator warns when it is told of the stream that made
+// an allocation, and cannot be asked which stream that was.
+class RedundantRecordFilter final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().find("original creation stream") == std::string::npos) {
+      next_->process(warning);
+    }
+  }
+
+ private:
+  c10::WarningHandler* next_ = c10::WarningUtils::get_warning_handler();
+};
+
+// `offset` counts elements.
+at::TensorBase MakeTensor(c10::Storage storage, ScalarType dtype,
+                          const FerryLayout& layout, size_t offset) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
+  at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
+      std::move(storage), keys, caffe2::TypeMeta::fromScalarType(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
+      c10::IntArrayRef(layout.shape, layout.rank),
+      c10::IntArrayRef(layout.strides, layout.rank),
+      static_cast<int64_t>(offset));
+  return tensor;
+}
+
 // The bytes from a tensor's first element to its last.
 size_t SpanOf(const FerryTensorInfo& info, size_t element_size) {
   size_t span = element_size;
@@ -232,10 +262,15 @@ bool IsPlain(const at::TensorBase& tensor) {
       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView,
        DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA,
        DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
-       DispatchKey::PrivateUse1, DispatchKey::AutocastPrivateUse1});
+       DispatchKey::PrivateUse1, DispatchKey::AutocastPrivateUse1,
+       kStreamedKey});
   return tensor.defined() &&
          (tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr()) == 0 &&
-         tensor.has_storage();
+         tensor.has_storage() && !IsStreamed(tensor);
+}
+
+bool IsStreamed(const at::TensorBase& tensor) {
+  return FindStreamed(*tensor.unsafeGetTensorImpl()).streamer != nullptr;
 }
 
 bool IsContiguous(const at::TensorBase& tensor) {
@@ -270,6 +305,19 @@ TensorHandle Lender(const at::TensorBase& tensor) {
   FerryTensor* view = nullptr;
   Check(FerryTensorView(held, &info.layout, lent.offset + info.offset, &view));
   return TensorHandle(view);
+}
+
+void RecordAllocation(const at::TensorBase& tensor, void* native_stream) {
+  // The cudaMallocAsync allocator asserts on memory that is not its own.
+  if (tensor.is_cpu() || !HasBytes(tensor) ||
+      tensor.storage().allocator() == nullptr) {
+    return;
+  }
+  RedundantRecordFilter filter;
+  const c10::WarningUtils::WarningHandlerGuard guard(&filter);
+  c10::impl::getDeviceGuardImpl(tensor.device().type())
+      ->recordDataPtrOnStream(tensor.storage().data_ptr(),
+                              ExternalStream(tensor.device(), native_stream));
 }
 
 TorchRuntime::TorchRuntime(c10::Device device)
@@ -383,12 +431,8 @@ TensorHandle TorchRuntime::WrapDevice(const at::TensorBase& tensor,
   info.space = FERRY_DEVICE;
   // Ferry orders its own use before the release on `stream`, but PyTorch may
   // have allocated the storage on another.
-  if (use == Use::kOnAnyStream && !device_.is_cpu() &&
-      tensor.storage().allocator() != nullptr) {
-    c10::impl::getDeviceGuardImpl(device_.type())
-        ->recordDataPtrOnStream(
-            tensor.storage().data_ptr(),
-            ExternalStream(device_, FerryStreamNativeHandle(stream)));
+  if (use == Use::kOnAnyStream) {
+    RecordAllocation(tensor, FerryStreamNativeHandle(stream));
   }
   const FerryOwner owner = Own(tensor.storage());
   FerryTensor* wrapped = nullptr;
@@ -415,39 +459,36 @@ at::TensorBase TorchRuntime::ToTorch(const FerryTensor* tensor,
                                      std::optional<ScalarType> dtype) const {
   FerryTensorInfo info;
   FerryTensorDescribe(tensor, &info);
-  const caffe2::TypeMeta type = caffe2::TypeMeta::fromScalarType(
-      dtype.value_or(ToTorchDType(info.layout.dtype)));
+  const ScalarType type = dtype.value_or(ToTorchDType(info.layout.dtype));
   const FerryOwner* owner = FerryTensorOwner(tensor);
-  c10::Storage storage;
-  int64_t offset = 0;
-  if (owner != nullptr && owner->release == ReleaseStorage &&
-      info.offset % type.itemsize() == 0) {
-    storage = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
-        static_cast<c10::StorageImpl*>(owner->context));
-    offset = static_cast<int64_t>(info.offset / type.itemsize());
-  } else {
-    void* data = static_cast<char*>(info.base) + info.offset;
-    TensorHandle held(FerryTensorShare(tensor));
-    storage = c10::Storage(
-        c10::Storage::use_byte_size_t(), SpanOf(info, type.itemsize()),
-        info.space == FERRY_PINNED && !device_.is_cpu()
-            ? LendPinned(data, std::move(held), device_.type(),
-                         std::bind_front(
-                             KeepForStream,
-                             const_cast<TorchRuntime*>(this)->weak_from_this()))
-            : c10::DataPtr(data, held.release(), ReturnLent,
-                           info.space == FERRY_DEVICE
-                               ? device_
-                               : c10::Device(c10::kCPU)));
+  if (owner == nullptr || owner->release != ReleaseStorage ||
+      info.offset % c10::elementSize(type) != 0) {
+    return Lend(tensor, type);
   }
-  const c10::DispatchKeySet keys(
-      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
-  at::TensorBase result = at::detail::make_tensor_base<c10::TensorImpl>(
-      std::move(storage), keys, type);
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(
-      c10::IntArrayRef(info.layout.shape, info.layout.rank),
-      c10::IntArrayRef(info.layout.strides, info.layout.rank), offset);
-  return result;
+  return MakeTensor(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+                        static_cast<c10::StorageImpl*>(owner->context)),
+                    type, info.layout, info.offset / c10::elementSize(type));
+}
+
+at::TensorBase TorchRuntime::Lend(const FerryTensor* tensor,
+                                  ScalarType dtype) const {
+  FerryTensorInfo info;
+  FerryTensorDescribe(tensor, &info);
+  void* data = static_cast<char*>(info.base) + info.offset;
+  TensorHandle held(FerryTensorShare(tensor));
+  c10::DataPtr lent;
+  if (info.space == FERRY_PINNED && !device_.is_cpu()) {
+    const std::weak_ptr<TorchRuntime> self =
+        std::const_pointer_cast<TorchRuntime>(shared_from_this());
+    lent = LendPinned(data, std::move(held), device_.type(),
+                      std::bind_front(KeepForStream, self));
+  } else {
+    lent = {data, held.release(), ReturnLent,
+            info.space == FERRY_DEVICE ? device_ : c10::Device(c10::kCPU)};
+  }
+  return MakeTensor({c10::Storage::use_byte_size_t(),
+                     SpanOf(info, c10::elementSize(dtype)), std::move(lent)},
+                    dtype, info.layout, 0);
 }
 
 }  // namespace ferry::pytorch

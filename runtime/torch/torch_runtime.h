@@ -33,8 +33,12 @@ FerryDType ToFerryDType(c10::ScalarType dtype);
 c10::ScalarType ToTorchDType(FerryDType dtype);
 
 // Whether the tensor's value is nothing but the bytes that its strides select.
-// Not so for sparse, nested, quantized, conjugated and wrapper tensors.
+// Not so for sparse, nested, quantized, conjugated, wrapper and streamed
+// tensors.
 bool IsPlain(const at::TensorBase& tensor);
+
+// Whether it is a weight that is being streamed, or a view of one.
+bool IsStreamed(const at::TensorBase& tensor);
 
 bool IsContiguous(const at::TensorBase& tensor);
 
@@ -45,6 +49,10 @@ FerryTensorInfo Describe(const at::TensorBase& tensor);
 // If a plain tensor lies in memory that Ferry has lent to PyTorch, the same
 // view of Ferry's own storage. Otherwise null.
 TensorHandle Lender(const at::TensorBase& tensor);
+
+// Keeps PyTorch from reusing a device tensor's memory before the work that the
+// stream has been given by then is done.
+void RecordAllocation(const at::TensorBase& tensor, void* native_stream);
 
 // A Ferry runtime that takes its device memory from PyTorch's allocator and
 // follows PyTorch's streams. Thread-safe. Nothing here involves Python.
@@ -117,6 +125,9 @@ class TorchRuntime : public std::enable_shared_from_this<TorchRuntime> {
   // memory is not reused while a non_blocking copy of the result is running.
   at::TensorBase ToTorch(const FerryTensor* tensor,
                          std::optional<c10::ScalarType> dtype = {}) const;
+
+  // The same, but always on a new storage of just the bytes that it touches.
+  at::TensorBase Lend(const FerryTensor* tensor, c10::ScalarType dtype) const;
 
  private:
   explicit TorchRuntime(c10::Device device);

@@ -16,6 +16,7 @@ void BindReadback(py::module_& module);
 void BindResidency(py::module_& module);
 void BindSavedTensors(py::module_& module);
 void BindStaging(py::module_& module);
+void BindStreaming(py::module_& module);
 
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator([](std::exception_ptr exception) {
@@ -32,6 +33,7 @@ PYBIND11_MODULE(_C, module) {
   BindResidency(module);
   BindSavedTensors(module);
   BindStaging(module);
+  BindStreaming(module);
 }
 
 }  // namespace ferry::pytorch

@@ -42,6 +42,7 @@ class Values {
  public:
   Values(TorchRuntime& runtime, py::handle values)
       : runtime_(runtime), stream_(runtime.CurrentStream()) {
+    const HostScope scope = CountHostTime(runtime.get(), FERRY_HOST_READBACK);
     if (values.is_none()) return;
     form_ = std::make_unique<Form>();
     if (!PyDict_Check(values.ptr())) {
@@ -58,6 +59,7 @@ class Values {
       if (!IsTensor(value)) continue;
       if (!runtime.IsOnDevice(Unpack(value)) &&
           value.attr("is_cpu").cast<bool>()) {
+        AwaitCopies(value);
         form_->rest[key] = value.attr("detach")().attr("clone")();
       } else {
         Add(key, value);
@@ -76,9 +78,19 @@ class Values {
   }
 
  private:
+  void AwaitCopies(py::handle value) const {
+    const at::TensorBase& tensor = Unpack(value);
+    const py::gil_scoped_release release;
+    runtime_.AwaitCopies(tensor);
+  }
+
   void Add(py::handle key, py::handle value) {
     py::object resolved;
-    if (!IsPlain(Unpack(value))) {
+    if (IsStreamed(Unpack(value))) {
+      // Only an operator waits for the value to arrive.
+      value = resolved = value.attr("detach")().attr("to")(
+          runtime_.device().str(), py::arg("copy") = true);
+    } else if (!IsPlain(Unpack(value))) {
       value = resolved = value.attr("resolve_conj")().attr("resolve_neg")();
     }
     const at::TensorBase& tensor = Unpack(value);

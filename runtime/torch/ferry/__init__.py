@@ -8,6 +8,7 @@ loss.backward()
 
 from ferry._version import __version__  # isort: skip  # Comes first: it checks PyTorch's version.
 
+from ferry._batches import Batches
 from ferry._buffers import Buffers, MemoryBuffer, RingMemBuffer
 from ferry._flat_buffers import Bucket, ParamAndGradBuffer
 from ferry._loader import BatchSize, TokenBatch, TokenLoader, token_fields
@@ -30,6 +31,7 @@ from ferry.errors import (
 
 __all__ = [
     "BatchSize",
+    "Batches",
     "Bucket",
     "Buffers",
     "Checkpoint",

@@ -42,7 +42,8 @@ def relocate(
         copy_opaque: Copies a tensor that cannot be taken apart, or returns it.
     """
     with _weights.untracked():
-        tensors = list(tensors)
+        # Streamed weights are in pinned memory, and reach the device by themselves.
+        tensors = [tensor for tensor in tensors if not _weights.is_streamed(tensor)]
         # A lazy tensor has only an empty placeholder, whose device it will be made on.
         lazy = [(tensor, tensor.data) for tensor in tensors if is_lazy(tensor)]
         pairs = [(tensor, _weights.grad_of(tensor)) for tensor in tensors if not is_lazy(tensor)]
@@ -89,6 +90,9 @@ def move(
     """Moves `tensors` to a space of the runtime. Those on another GPU go through PyTorch."""
     if to not in _SPACES:
         raise InvalidArgumentError(f"the destination {to!r} is not one of {_SPACES}")
+    tensors = list(tensors)
+    if to == "pageable" and any(map(_weights.is_streamed, tensors)):
+        raise InvalidArgumentError("streamed weights stay pinned; close their streamer first")
     target = device if to == "device" else torch.device("cpu")
 
     def is_ours(storage: torch.Tensor) -> bool:
@@ -155,10 +159,12 @@ def return_unused_memory(runtime: _C.Runtime) -> None:
 def record_stream(runtime: _C.Runtime, module: torch.nn.Module, stream: torch.cuda.Stream) -> None:
     for tensor in tensors_of(module):
         for leaf in _weights.leaves(tensor):
-            if leaf.is_cuda:
-                leaf.detach().record_stream(stream)
-            else:
+            if leaf.is_cpu:
                 _C.record_pooled(runtime, leaf, stream.cuda_stream)
+            elif _C.is_plain(leaf):
+                _C.record_allocation(leaf, stream.cuda_stream)
+            elif leaf.is_cuda:
+                leaf.detach().record_stream(stream)
 
 
 class Checkpoint(dict[str, torch.Tensor]):
@@ -169,6 +175,7 @@ class Checkpoint(dict[str, torch.Tensor]):
 
 # Types that the library reads as bytes.
 _BYTE_DTYPES = {
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,

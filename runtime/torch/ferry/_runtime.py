@@ -7,13 +7,14 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from ferry import _C, _batches, _config, _residency, _saved_tensors
+from ferry._batches import Batches
 from ferry._buffers import Buffers
 from ferry._config import Config
 from ferry._readback import Future, Readback, Values
@@ -107,7 +108,7 @@ class Runtime:
             resident = [*resident.parameters(), *resident.buffers()]
         held = [resident] if isinstance(resident, torch.Tensor) else list(resident)
         for streamer in list(self._streamers):
-            held += streamer._device_homes()
+            held += streamer._kept_leaves()
         return SavedTensors(self._policy, held)
 
     def scope(self, tag: str, placement: Placement = "auto") -> AbstractContextManager[None]:
@@ -122,16 +123,18 @@ class Runtime:
         """A ring of pinned slots for batches. The defaults are the config's `loader` section."""
         return Staging(self._native, fields, slots)
 
-    def batches(self, source: Iterable[_Batch], ahead: int = 1) -> Iterator[_Batch]:
-        """Yields the batches of `source`, such as a `DataLoader`, with their tensors on the device.
+    def batches(self, source: Iterable[_Batch], ahead: int = 1) -> Batches[_Batch]:
+        """The batches of `source`, such as a `DataLoader`, with their tensors on the device.
 
-        A batch is any nesting of lists, tuples, mappings and dataclasses, and may change in shape
-        and structure. `ahead` batches are taken early and uploaded beside the current step. Any
-        other object is moved by its own `to(device)`, and refused if it has tensors but no `to`.
+        The result stands in for the source: each loop over it is a new epoch, and it has the
+        source's length. It also takes `next()` and `close()`. A batch is any nesting of sequences,
+        mappings and dataclasses, and may change in shape and structure. `ahead` batches are taken
+        early and uploaded beside the current step. Any other object is moved by its own
+        `to(device)`, and refused if it has tensors but no `to`.
         """
         if ahead < 0:
             raise InvalidArgumentError(f"ahead is {ahead}, and must be 0 or more")
-        return _batches.on_device(self._native, self._device, iter(source), ahead)
+        return _batches.on_device(self._native, self._device, source, ahead)
 
     def readback(self, lag: int | None = None) -> Readback:
         """A handler that delivers values `lag` steps late; by default `readback.lag`."""

@@ -37,6 +37,10 @@ def unique(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
+def is_streamed(tensor: torch.Tensor) -> bool:
+    return any(map(_C.is_streamed, leaves(tensor)))
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether copying its bytes moves it. A subclass with its own `to` has more to move."""
     return _C.is_plain(tensor) and type(tensor).to is torch.Tensor.to
@@ -47,7 +51,20 @@ def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
     if not is_traceable_wrapper_subclass(tensor):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()
-    return [leaf for name in names for leaf in leaves(getattr(tensor, name))]
+    return [leaf for part in _parts(tensor, names) for leaf in leaves(part)]
+
+
+def wrappers(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A composite, and the composites among its parts. Nothing for any other tensor."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return []
+    names, _ = tensor.__tensor_flatten__()
+    return [tensor, *(inner for part in _parts(tensor, names) for inner in wrappers(part))]
+
+
+def _parts(tensor: torch.Tensor, names: Iterable[str]) -> list[torch.Tensor]:
+    """`__tensor_flatten__` may also name objects that are no tensors, such as a device mesh."""
+    return [part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)]
 
 
 def rebuild(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -55,7 +72,10 @@ def rebuild(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
     if not is_traceable_wrapper_subclass(tensor):
         return change(tensor)
     names, context = tensor.__tensor_flatten__()
-    parts = {name: rebuild(getattr(tensor, name), change) for name in names}
+    parts = {name: getattr(tensor, name) for name in names}
+    for name, part in parts.items():
+        if isinstance(part, torch.Tensor):
+            parts[name] = rebuild(part, change)
     if all(part is getattr(tensor, name) for name, part in parts.items()):
         return tensor
     return type(tensor).__tensor_unflatten__(parts, context, tensor.size(), tensor.stride())
@@ -121,7 +141,7 @@ def mark_flat(param: torch.Tensor) -> None:
     vars(param)["_ferry_flat_address"] = param.data_ptr()
 
 
-def _check_not_flat(tensor: torch.Tensor) -> None:
+def check_not_flat(tensor: torch.Tensor) -> None:
     address = vars(tensor).get("_ferry_flat_address")
     if address and address == tensor.data_ptr():
         raise InvalidArgumentError(
@@ -141,7 +161,7 @@ def assign(changes: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | No
                 tensor.grad = None
                 undo.callback(setattr, tensor, "grad", old_grad)
             if value is not tensor:
-                _check_not_flat(tensor)
+                check_not_flat(tensor)
                 undo.callback(_swap(tensor, value))
             if grad is not None:
                 tensor.grad = grad

@@ -256,3 +256,31 @@ def test_a_lazy_module_moves_before_its_first_call(device):
     compat.pin_module(model)
     compat.move_module_to(model, device)
     assert model(torch.ones(2, 8, device=device)).shape == (2, 3)
+
+
+def test_a_composite_may_have_a_part_that_is_no_tensor(device):
+    class Sharded(torch.Tensor):
+        def __new__(cls, local, mesh):
+            self = cls._make_wrapper_subclass(cls, local.shape, device=local.device)
+            self.local, self.mesh = local, mesh
+            return self
+
+        def __tensor_flatten__(self):
+            return ["local", "mesh"], None
+
+        @staticmethod
+        def __tensor_unflatten__(parts, context, size, stride):
+            return Sharded(parts["local"], parts["mesh"])
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return Sharded(op(args[0].local, *args[1:], **(kwargs or {})), args[0].mesh)
+
+    rt, module, mesh = ferry.Runtime(device=device), torch.nn.Module(), object()
+    module.register_buffer("weight", Sharded(torch.ones(4), mesh))
+    rt.pin(module)
+    with rt.stream_weights([module], "1KB") as streamer, streamer.resident(module):
+        assert module.weight.local.device == device
+    rt.move(module, "device")
+    assert module.weight.mesh is mesh
+    assert torch.equal(module.weight.local, torch.ones(4, device=device))

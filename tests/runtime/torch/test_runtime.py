@@ -1,5 +1,6 @@
 """Configs, statistics and the installed package."""
 
+import copy
 import json
 import re
 import shutil
@@ -142,3 +143,9 @@ def test_the_library_exports_only_the_c_abi_and_needs_only_what_is_packaged():
         # Those of Ubuntu 22.04 and Debian 12, which PyTorch's wheels load first.
         assert all(int(minor) <= 30 for minor in re.findall(r"GLIBCXX_3\.4\.(\d+)", listing))
         assert all(int(minor) <= 13 for minor in re.findall(r"CXXABI_1\.3\.(\d+)", listing))
+
+
+def test_a_module_that_holds_a_runtime_can_be_copied(device):
+    module = torch.nn.Linear(2, 2)
+    module.runtime = ferry.Runtime(device=device)
+    assert copy.deepcopy(module).runtime is module.runtime

@@ -1,10 +1,9 @@
-import copy
-
 import pytest
 import torch
+from helpers import current_stream, delay, new_stream, on_stream, runtime, saved_stats
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
-from weight_fixtures import Block, scaled_linear, stack
+from weight_fixtures import Block, run, same_gradients, same_weights, scaled_linear, stack, twins
 
 import ferry
 
@@ -17,22 +16,6 @@ def rt(device):
 @pytest.fixture
 def x(device):
     return torch.randn(4, 32, 64, device=device)
-
-
-def twins(model, device):
-    return copy.deepcopy(model).to(device), model
-
-
-def run(forward, x):
-    x = x.clone().requires_grad_()
-    out = forward(x)
-    out.square().sum().backward()
-    return torch.stack([out.detach(), x.grad])
-
-
-def same_weights(a, b):
-    pairs = zip(a.state_dict().values(), b.state_dict().values(), strict=True)
-    return all(torch.equal(p.cpu(), q.cpu()) for p, q in pairs)
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3, 8])
@@ -120,11 +103,11 @@ def test_checkpointing(rt, device, x, reentrant):
 
 def test_a_checkpoint_of_several_frozen_blocks_finds_its_weights_in_place(rt, device, x):
     plain, model = twins(stack(3).requires_grad_(False), device)
-    streamer = rt.stream_weights(model, Block.NBYTES)
+    rt.stream_weights(model, Block.NBYTES)
     weight, seen = model[0].norm.weight, []
-    model[0].norm.register_forward_hook(lambda norm, *_: seen.append(norm.weight))
+    model[0].norm.register_forward_hook(lambda norm, *_: seen.append(norm.weight.data_ptr()))
     assert torch.equal(run(lambda x: checkpoint(model, x, use_reentrant=False), x), run(plain, x))
-    assert seen[1].data_ptr() in {home.data_ptr() for home in streamer._device_homes()}
+    assert seen[0] == seen[1] != weight.data_ptr()
     assert model[0].norm.weight is weight
 
 
@@ -174,7 +157,6 @@ def test_changes_from_outside_are_never_lost(rt, device, x):
         assert model[2].up.weight.device == device
         model[2].up.weight.data.mul_(2)
     model[7].down.bias.data.zero_()
-    streamer.reload()
     plain[2].up.weight.data.mul_(2)
     plain[7].down.bias.data.zero_()
     assert same_weights(model, plain)
@@ -230,12 +212,13 @@ def test_a_returned_view_of_a_weight_outlives_its_slot(rt, device, x):
     assert torch.equal(model[0].up.weight.grad, plain[0].up.weight.grad)
 
 
-def test_a_double_backward_raises(rt, device, x):
-    model = stack(3)
+def test_a_double_backward(rt, device, x):
+    plain, model = twins(stack(3), device)
     rt.stream_weights(model, Block.NBYTES)
-    (grad,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="inplace"):
+    for each in (plain, model):
+        (grad,) = torch.autograd.grad(each(x.requires_grad_()).sum(), x, create_graph=True)
         grad.square().sum().backward()
+    assert same_gradients(model, plain)
 
 
 def test_compiled_blocks_under_autocast(rt, device, x):
@@ -248,17 +231,96 @@ def test_compiled_blocks_under_autocast(rt, device, x):
         assert torch.equal(run(autocast(model), x), run(autocast(plain), x))
 
 
-def test_a_backward_step_that_misses_its_weights_raises(rt, device, x):
+def test_a_loss_that_a_block_does_not_return(rt, device, x):
     class Leaky(Block):
         def forward(self, x):
-            self.side_loss = self.up(x).sum()
+            self.side_loss = self.up(self.norm(x)).sum()
             return super().forward(x)
 
-    model = nn.Sequential(Leaky(), Block(), Block())
+    plain, model = twins(nn.Sequential(Leaky(), Block(), Block()), device)
     rt.stream_weights(model, 2 * Block.NBYTES)
-    model(x.requires_grad_())
-    with pytest.raises(RuntimeError, match="inplace"):
-        model[0].side_loss.backward()
+    for each in (plain, model):
+        each(x)
+        each[0].side_loss.backward()
+    assert same_gradients(model, plain)
+
+
+@pytest.mark.streams
+def test_backward_waits_for_the_weights_on_every_stream(rt, device, x):
+    side = new_stream(device)
+
+    class Forked(Block):
+        def forward(self, pair):
+            main = current_stream(device)
+            side.wait_stream(main)
+            with on_stream(device, side):
+                second = self.up(pair[1]).tanh()
+            first = self.down(pair[0]).tanh()
+            main.wait_stream(side)
+            pair[1].record_stream(side)
+            second.record_stream(main)
+            return first, second
+
+    plain, model = twins(nn.Sequential(*(Forked() for _ in range(4))), device)
+    rt.stream_weights(model, 2 * Block.NBYTES)
+    for _ in range(2):
+        delay(device)
+        got, wanted = (run(lambda x, m=m: sum(m((x * 2, x * 3))), x) for m in (model, plain))
+        assert torch.equal(got, wanted)
+
+
+def test_a_block_that_ends_in_a_recompute_function(device, x):
+    rt = runtime(device, 0)
+    blocks = [nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(3)]
+    plain, model = twins(nn.Sequential(*blocks), device)
+    for block in model:
+        ferry.recompute(block[1])
+    rt.stream_weights(model, "20KB")
+
+    def forward(x):
+        with rt.saved_tensors():
+            return model(x)
+
+    assert torch.equal(run(forward, x), run(plain, x))
+    assert same_gradients(model, plain)
+    assert saved_stats(rt)["recomputed_bytes"] > 0
+
+
+def test_reversible_layers_call_the_parts_of_blocks_in_backward(rt, device, x):
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, blocks):
+            ctx.blocks, ctx.inputs = blocks, []
+            for block in blocks:
+                ctx.inputs.append(x)
+                x = block.down(block.norm(x))
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            for block, x in zip(ctx.blocks[::-1], ctx.inputs[::-1], strict=True):
+                with torch.enable_grad():
+                    leaf = x.detach().requires_grad_()
+                    block.down(block.norm(leaf)).backward(grad)
+                grad = leaf.grad
+            return grad, None
+
+    plain, model = twins(stack(4), device)
+    rt.stream_weights(model, 2 * Block.NBYTES)
+    got, wanted = (run(lambda x, m=m: Reversible.apply(x, m), x) for m in (model, plain))
+    assert torch.equal(got, wanted)
+    assert same_gradients(model, plain)
+
+
+def test_a_penalty_on_the_weights_outside_their_blocks(rt, device, x):
+    plain, model = twins(stack(3), device)
+    rt.stream_weights(model, Block.NBYTES)
+    for each in (plain, model):
+        penalty = sum(p.square().sum() + p.to(device).sum() for p in each.parameters())
+        (each(x).sum() + penalty).backward()
+    for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+        assert got.is_cpu
+        torch.testing.assert_close(got.grad, wanted.grad)
 
 
 def test_errors_leave_the_streamer_working(rt, device, x):

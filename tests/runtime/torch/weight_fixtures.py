@@ -1,5 +1,7 @@
 """Tensor subclasses and models for the tests of weights."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -63,3 +65,25 @@ class Block(nn.Module):
 
 def stack(depth=8):
     return nn.Sequential(*(Block() for _ in range(depth)))
+
+
+def twins(model, device):
+    """A resident copy, and the model itself."""
+    return copy.deepcopy(model).to(device), model
+
+
+def run(forward, x):
+    x = x.clone().requires_grad_()
+    out = forward(x)
+    out.square().sum().backward()
+    return torch.stack([out.detach(), x.grad])
+
+
+def same_weights(a, b):
+    pairs = zip(a.state_dict().values(), b.state_dict().values(), strict=True)
+    return all(torch.equal(p.cpu(), q.cpu()) for p, q in pairs)
+
+
+def same_gradients(a, b):
+    pairs = [(p.grad, q.grad) for p, q in zip(a.parameters(), b.parameters(), strict=True)]
+    return all(p is q if p is None or q is None else torch.equal(p, q) for p, q in pairs)
