@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "ferry/loader/token_loader.h"
 #include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/device/host/host_device.h"
@@ -183,8 +184,8 @@ TEST(HostTimeReportTest, AdvisesOnEveryCauseButNotOnOneCallOrOnWaiting) {
   for (const std::string cause : {"batches", "readback", "pack", "unpack",
                                   "recompute", "weights", "copies"}) {
     const auto advice = [&](const std::string& total, const std::string& its) {
-      return Recommend(
-                 Stats(total + " host { cause: '" + cause + "' " + its + "}"))
+      return Recommend(Stats(absl::StrCat(total, " host { cause: '", cause,
+                                          "' ", its, "}")))
           .size();
     };
     EXPECT_EQ(advice("host_work_ns: 1e9", "calls: 9 work_ns: 1e9"), 1) << cause;
@@ -227,6 +228,16 @@ TEST_F(HostTimeTest, CopiesAndReadbacksCountThemselvesFromTheFirstCall) {
   EXPECT_LE(stats.recent().elapsed_ns(),
             stats.timing().elapsed_ns() - start_up);
   FERRY_EXPECT_CONTAINS(runtime_->Summary(), "host in Ferry");
+}
+
+TEST_F(HostTimeTest, AWaitForTheDeviceIsSetApartOnlyInsideFerry) {
+  FERRY_ASSERT_OK(stream_->Synchronize());
+  EXPECT_EQ(runtime_->stats().timing().host_device_wait_ns(), 0);
+  {
+    const HostScope scope(runtime_->engine().host_clock(), kWeights);
+    FERRY_ASSERT_OK(stream_->Synchronize());
+  }
+  EXPECT_GT(Host("weights").device_wait_ns(), 0);
 }
 
 TEST_F(HostTimeTest, ATokenLoaderCountsReadingOnlyOnTheTrainersThread) {
