@@ -94,8 +94,8 @@ absl::StatusOr<uint64_t> Checksum::Read() const {
   FERRY_RETURN_IF_ERROR(parts_.device()->NoteHostAccess(
       "read a checksum", Access::Read(parts_.data(), parts_.size())));
   const auto* words = reinterpret_cast<const uint64_t*>(parts_.data());
-  return std::accumulate(words, words + parts_.size() / sizeof(uint64_t),
-                         uint64_t{0});
+  const size_t count = parts_.size() / sizeof(uint64_t);
+  return std::accumulate(words, words + count, uint64_t{0});
 }
 
 }  // namespace ferry::internal
