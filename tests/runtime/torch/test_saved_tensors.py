@@ -26,7 +26,7 @@ N = 1 << 18  # Floats in a MiB.
 MIB = 1 << 20
 BUDGETS = [0, 2 * MIB, "unlimited"]
 IN_PLACE = "modified by an inplace operation"
-DENSE = pytest.mark.no_sim("sim has only plain, dense tensors")
+DENSE = pytest.mark.no_sim("sim has only dense tensors")
 
 
 @pytest.fixture
@@ -276,7 +276,7 @@ def test_unusual_tensors_pass_through_and_are_counted(device, kind):
     assert (stats["passed_through"], stats["peak_live_bytes"]) == (1, 0)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("conjugate", marks=DENSE), "subclass", "wrapper"])
+@pytest.mark.parametrize("kind", ["conjugate", "subclass", "wrapper"])
 def test_gradients_through_unusual_tensors(device, x, kind):
     def forward(x):
         return UNUSUAL[kind](x).sin().abs().square().sum()
