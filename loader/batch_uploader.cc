@@ -250,7 +250,7 @@ struct BatchUploader::State {
       if (HasRoomFor(size)) {
         auto job = std::make_shared<Job>();
         job->engine = engine;
-        const absl::Status status = job->Plan(parts);
+        absl::Status status = job->Plan(parts);
         if (status.ok()) return job;
         if (!absl::IsResourceExhausted(status) || in_flight.empty()) {
           return status;

@@ -107,6 +107,14 @@ bool HasBytesOf(const at::TensorBase& source, const at::TensorBase& target) {
   return true;
 }
 
+// Whether NumPy or a Python buffer may show the memory of a pageable tensor.
+// PyTorch fixes the size of such a storage, as it does for the shared memory in
+// which a DataLoader's workers send their batches.
+bool MayBeExported(py::handle tensor) {
+  return !Unpack(tensor).storage().resizable() &&
+         !tensor.attr("is_shared")().cast<bool>();
+}
+
 // ferry._C.Uploader.
 class Uploader {
  public:
@@ -135,7 +143,8 @@ class Uploader {
 // step may itself write to the source's tensors. So a batch that others can
 // reach is read before the step, until one step has left its versions alone,
 // and for good once a step has not. If a later step writes after all, the
-// upload is compared with the tensor, and refused if they differ.
+// upload is compared with the tensor, and refused if they differ. Where writes
+// leave no trace in a version, the batch is always read before the step.
 class Upload {
  public:
   // Each of `targets` is a dense device tensor with the shape and the dtype of
@@ -150,8 +159,8 @@ class Upload {
       const py::object target = targets[i];
       const at::TensorBase& fresh = Unpack(target);
       if (fresh.numel() == 0) continue;
-      auto source =
-          std::make_shared<const Source>(Unpack(Dense(sources[i], target)));
+      const py::object dense = Dense(sources[i], target);
+      auto source = std::make_shared<const Source>(Unpack(dense));
       const bool pinned = runtime().IsPinned(source->tensor());
       if (pinned) AddWriters(source->tensor(), writers);
       handles.push_back(AsBytes(runtime(), source->tensor(),
@@ -162,7 +171,8 @@ class Upload {
           AsBytes(runtime(), fresh, FERRY_DEVICE, stream_,
                   std::make_shared<c10::Storage>(fresh.storage())));
       parts.back().target = handles.back().get();
-      watched_.push_back({std::move(source), target});
+      watched_.push_back(
+          {std::move(source), target, !pinned && MayBeExported(dense)});
     }
     FerryUpload* upload = nullptr;
     AwaitInterruptibly([&](int64_t timeout) {
@@ -181,6 +191,11 @@ class Upload {
     must_read_ = std::ranges::any_of(watched_, [](const Watched& each) {
       return !each.source->IsPrivate();
     });
+    writes_are_unseen_ = std::ranges::any_of(watched_, [](const Watched& each) {
+      const Source& source = *each.source;
+      return (each.exported && !source.IsPrivate()) ||
+             (source.HasAliases() && !source.HasVersion());
+    });
     std::erase_if(watched_, [](const Watched& each) {
       return !each.source->HasAliases();
     });
@@ -189,11 +204,9 @@ class Upload {
   // Called before the trainer runs a step with this upload still pending.
   void BeforeStep() {
     LetGo();
-    if (watched_.empty()) return;
-    const bool versioned = std::ranges::all_of(
-        watched_,
-        [](const Watched& each) { return each.source->HasVersion(); });
-    if (!versioned || uploader_->steps_write_sources_.value_or(true)) Read();
+    const bool may_write =
+        !watched_.empty() && uploader_->steps_write_sources_.value_or(true);
+    if (may_write || writes_are_unseen_) Read();
     step_ran_ = true;
   }
 
@@ -228,6 +241,7 @@ class Upload {
   struct Watched {
     std::shared_ptr<const Source> source;
     py::object target;
+    bool exported;  // See MayBeExported.
   };
 
   TorchRuntime& runtime() const { return *uploader_->runtime_; }
@@ -284,6 +298,7 @@ class Upload {
   Component<FerryUpload, FerryUploadDestroy> upload_;
   bool let_go_ = false;
   bool must_read_ = true;  // Whether the sources' holders have yet to wait.
+  bool writes_are_unseen_ = false;
   bool step_ran_ = false;
   bool torn_ = false;
 };

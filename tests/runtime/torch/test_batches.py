@@ -99,7 +99,7 @@ def test_a_source_and_the_step_may_overwrite_a_buffer(rt, ahead, pinned, size, s
     assert numbers(seen) == list(range(8))
 
 
-def test_a_source_may_overwrite_memory_that_pytorch_does_not_own(rt):
+def test_a_source_and_the_step_may_overwrite_memory_that_pytorch_does_not_own(rt):
     memory = bytearray(1 << 22)
 
     def source():
@@ -107,7 +107,11 @@ def test_a_source_may_overwrite_memory_that_pytorch_does_not_own(rt):
             memory[:] = bytes([i]) * len(memory)
             yield torch.frombuffer(memory, dtype=torch.uint8)
 
-    assert [batch.cpu().max().item() for batch in rt.batches(source())] == list(range(8))
+    seen = []
+    for batch in rt.batches(source()):
+        memory[-1] = 255
+        seen.append(batch)
+    assert [batch.cpu().max().item() for batch in seen] == list(range(8))
 
 
 def test_the_step_may_overwrite_an_inference_tensor(rt):
@@ -293,7 +297,7 @@ def test_a_program_may_fork_and_exit_while_batches_are_being_copied():
         import os
         import ferry, torch
 
-        fresh = lambda: torch.frombuffer(bytearray(1 << 25), dtype=torch.uint8)
+        fresh = lambda: torch.zeros(1 << 25, dtype=torch.uint8).share_memory_()
         rt = ferry.Runtime()
         batches = rt.batches(iter(lambda: [fresh()], None), ahead=2)
         next(batches)
