@@ -45,6 +45,22 @@ def device(pytestconfig):
     return torch.device("cpu") if name == "cpu" else torch.device(name, 0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def default_device(device):
+    """Makes the device under test the one that Ferry takes when it is given none."""
+    from ferry import _runtime
+    from ferry.compat import _runtimes
+
+    resolve = _runtime.resolve_device
+    with pytest.MonkeyPatch.context() as patch:
+        if device.type == "sim" or (device.type == "cpu" and torch.cuda.is_available()):
+            for module in (_runtime, _runtimes):
+                patch.setattr(
+                    module, "resolve_device", lambda d: resolve(device if d is None else d)
+                )
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

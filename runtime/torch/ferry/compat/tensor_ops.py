@@ -23,6 +23,8 @@ __all__ = [
 
 logger = logging.getLogger("TensorOps")
 
+_GPUS = ("cuda", "sim")  # The second is the tests' stand-in.
+
 
 def replace_param(
     module: torch.nn.Module, key: str, new_value: torch.Tensor | torch.nn.Parameter | None
@@ -54,7 +56,7 @@ def zero_buffer(module: torch.nn.Module, key: str) -> None:
 def free_module_storage(module: torch.nn.Module) -> None:
     """As `Runtime.free`."""
     for device in _residency.drop_weights(module):
-        if device.type in ("cpu", "cuda"):
+        if device.type in ("cpu", *_GPUS):
             runtime(device)
     # Any of them may have pinned the module.
     for each in existing_runtimes():
@@ -67,8 +69,8 @@ def move_module_to(
     """As `Runtime.move`. What comes to the CPU from a GPU lands in pinned memory."""
     target = torch.device(device)
     tensors = _residency.tensors_of(module)
-    gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    if target.type == "cuda":
+    gpu = next((tensor.device for tensor in tensors if tensor.device.type in _GPUS), None)
+    if target.type in _GPUS:
         runtime(target).move(module, "device", non_blocking=non_blocking)
     elif target.type == "cpu" and gpu is not None:
         _residency.move(runtime(gpu)._native, gpu, tensors, "pinned", non_blocking, leave_cpu=True)

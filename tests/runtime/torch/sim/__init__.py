@@ -42,9 +42,20 @@ def take_races():
 
 # What PyTorch expects of a device's module, with the meanings of torch.cuda.
 
-Stream = torch.Stream
+
+class Stream(torch.Stream):
+    @property
+    def cuda_stream(self):
+        """The native handle, under the name by which Ferry asks a GPU's stream for it."""
+        return self.stream_id
+
+
+def current_stream(device=None):
+    now = torch.accelerator.current_stream()
+    return Stream(stream_id=now.stream_id, device_index=0, device_type=now.device_type)
+
+
 Event = torch.Event
-current_stream = torch.accelerator.current_stream
 set_stream = torch.accelerator.set_stream
 synchronize = torch.accelerator.synchronize
 empty_cache = torch.accelerator.empty_cache
