@@ -220,6 +220,11 @@ absl::StatusOr<std::shared_ptr<PinnedStaging>> Runtime::NewStaging(
   return state_->sets.stagings.Adopt(std::move(made));
 }
 
+std::shared_ptr<internal::BatchUploader> Runtime::NewUploader() {
+  return state_->sets.uploaders.Adopt(
+      std::make_unique<internal::BatchUploader>(engine()));
+}
+
 absl::StatusOr<std::shared_ptr<PinnedStaging>> Runtime::NewStagingFor(
     std::vector<FieldSpec> fields) {
   PinnedStaging::Options staging = options().staging;

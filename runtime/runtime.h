@@ -17,6 +17,10 @@ namespace ferry {
 
 class RuntimeStats;  // In ferry/runtime/proto/stats.pb.h.
 
+namespace internal {
+class BatchUploader;
+}  // namespace internal
+
 // What the trainer brings to a runtime.
 struct RuntimeEnvironment {
   // Null: the first GPU, or the `host` back end on a machine without one.
@@ -73,6 +77,9 @@ class Runtime {
       const DelayedDeviceHostHandler::Options& options);
   absl::StatusOr<std::shared_ptr<SavedTensors>> NewSavedTensors(
       const SavedTensors::Options& options);
+
+  // For the C ABI's batches.h.
+  std::shared_ptr<internal::BatchUploader> NewUploader();
 
   // A staging for `fields` with the config's `loader.slots`.
   absl::StatusOr<std::shared_ptr<PinnedStaging>> NewStagingFor(

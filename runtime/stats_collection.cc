@@ -89,8 +89,13 @@ void Fill(const PinnedPool::Stats& from, PinnedPoolStats& to) {
   to.set_pinning_ns(from.pinning_ns);
 }
 
-void Fill(const ComponentSet<PinnedStaging>& set, LoaderStats& to) {
-  auto [living, from] = set.snapshot();
+void Fill(const ComponentSets& sets, LoaderStats& to) {
+  auto [living, from] = sets.stagings.snapshot();
+  const auto uploaders = sets.uploaders.snapshot();
+  AddHistory(uploaders.retired, from);
+  for (const auto& uploader : uploaders.living) {
+    AddHistory(uploader->stats(), from);
+  }
   for (const auto& staging : living) {
     const StagingStats more = staging->stats();
     AddHistory(more, from);
@@ -276,7 +281,10 @@ void Fill(const TimeSpent& spent, TimingStats& to) {
 }  // namespace
 
 ComponentSets::ComponentSets()
-    : stagings(AddHistory), readbacks(AddHistory), policies(AddHistory) {}
+    : stagings(AddHistory),
+      uploaders(AddHistory),
+      readbacks(AddHistory),
+      policies(AddHistory) {}
 
 void ComponentSets::ResetPeaks() {
   for (const auto& policy : policies.snapshot().living) policy->ResetPeaks();
@@ -289,7 +297,7 @@ RuntimeStats CollectStats(const StatsSources& sources) {
   RuntimeStats stats;
   TransferEngine& engine = sources.engine;
   Fill(engine.pinned_pool().stats(), *stats.mutable_pinned_pool());
-  Fill(sources.sets.stagings, *stats.mutable_loader());
+  Fill(sources.sets, *stats.mutable_loader());
   Fill(sources.sets.readbacks, *stats.mutable_readback());
   Fill(Combine(sources.sets.policies), *stats.mutable_saved_tensors());
   Fill(sources.buffers.stats(), *stats.mutable_buffers());

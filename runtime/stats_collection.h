@@ -3,6 +3,7 @@
 #ifndef FERRY_RUNTIME_STATS_COLLECTION_H_
 #define FERRY_RUNTIME_STATS_COLLECTION_H_
 
+#include "ferry/loader/batch_uploader.h"
 #include "ferry/runtime/component_set.h"
 #include "ferry/runtime/options.h"
 #include "ferry/runtime/recent_window.h"
@@ -20,6 +21,7 @@ struct ComponentSets {
   void ResetPeaks();
 
   ComponentSet<PinnedStaging> stagings;
+  ComponentSet<BatchUploader> uploaders;
   ComponentSet<DelayedDeviceHostHandler> readbacks;
   ComponentSet<SavedTensors> policies;
 };

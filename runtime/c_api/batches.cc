@@ -34,8 +34,7 @@ std::chrono::nanoseconds ToTimeout(int64_t timeout) {
 }  // namespace
 
 FerryUploader* FerryUploaderCreate(FerryRuntime* runtime) {
-  return new FerryUploader{
-      std::make_shared<BatchUploader>(runtime->runtime->engine())};
+  return new FerryUploader{runtime->runtime->NewUploader()};
 }
 
 void FerryUploaderDestroy(FerryUploader* uploader) { delete uploader; }

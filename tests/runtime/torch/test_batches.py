@@ -190,6 +190,15 @@ def test_ragged_batches_pin_a_few_times_the_largest(rt):
     assert 0 < rt.stats()["pinned_pool"]["peak_reserved_bytes"] <= 8 * lengths.sum(1).max()
 
 
+def test_batches_count_in_the_statistics_during_an_epoch_and_after_it(rt):
+    batches = rt.batches(torch.zeros(3, 5))
+    next(batches)
+    assert rt.stats()["loader"]["batches"] == 2
+    assert len(list(batches)) == 2
+    loader = rt.stats()["loader"]
+    assert (loader["batches"], loader["uploaded_bytes"]) == (3, 60)
+
+
 def test_time_in_the_source_is_counted_apart_from_ferrys_own(rt):
     def source():
         for i in range(3):
