@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 import torch
+from helpers import current_stream, delay, new_stream, on_stream, synchronize
 from torch import nn
 
 import ferry
@@ -120,20 +121,20 @@ def test_main_grads_accumulate_in_their_own_dtype(rt, device):
         rt.buffers.flatten(mixed)
 
 
-@pytest.mark.gpu
+@pytest.mark.streams
 def test_reuse_waits_for_a_reader_on_another_stream(rt, device):
     buffer = rt.buffers.allocate("b", 4, torch.float32)
     ones, twos = torch.ones(4, device=device), torch.full((4,), 2.0, device=device)
-    seen, side = torch.zeros_like(ones), torch.cuda.Stream()
+    seen, side = torch.zeros_like(ones), new_stream(device)
     view = buffer.add(ones)
     buffer.record_stream(side)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(50_000_000)
+    side.wait_stream(current_stream(device))
+    with on_stream(device, side):
+        delay(device)
         seen.copy_(view)
     buffer.reset()
     buffer.add(twos)
-    torch.cuda.synchronize()
+    synchronize(device)
     assert torch.equal(seen, ones)
 
 
