@@ -17,6 +17,7 @@
 #include "ferry/runtime/torch/bindings/weights.h"
 #include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/streaming/backward_hooks.h"
+#include "ferry/runtime/torch/streaming/python_errors.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
 
 namespace ferry::pytorch {
@@ -193,6 +194,12 @@ void TurnToHost(py::handle object) {
 }
 
 }  // namespace
+
+void RethrowForPython() {
+  const py::gil_scoped_acquire gil;
+  RaiseCurrentException();
+  throw py::error_already_set();
+}
 
 void BindStreaming(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;

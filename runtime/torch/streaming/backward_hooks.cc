@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "ferry/runtime/torch/streaming/python_errors.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
 
 namespace ferry::pytorch {
@@ -42,7 +43,7 @@ class Hook final : public torch::autograd::FunctionPreHook {
       : streamer_(std::move(streamer)), block_(block) {}
 
   variable_list operator()(const variable_list& gradients) override {
-    streamer_->BeforeNode(block_);
+    WithPythonErrors([this] { streamer_->BeforeNode(block_); });
     return gradients;
   }
 
@@ -66,7 +67,7 @@ bool RunsNodeOn(c10::Device device) {
 
 void AfterBackward(std::function<void()> callback) {
   torch::autograd::Engine::get_default_engine().queue_callback(
-      std::move(callback));
+      [callback = std::move(callback)] { WithPythonErrors(callback); });
 }
 
 void HookBlock(const std::shared_ptr<TorchStreamer>& streamer, size_t block,

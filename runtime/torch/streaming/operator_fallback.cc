@@ -21,6 +21,7 @@
 
 #include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/streaming/backward_hooks.h"
+#include "ferry/runtime/torch/streaming/python_errors.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
 
 namespace ferry::pytorch {
@@ -172,8 +173,8 @@ void RunOnDevice(const c10::OperatorHandle& op, const Call& call,
   call.ForEachStreamer(false, Finish);
 }
 
-void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-              torch::jit::Stack* stack) {
+void Run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+         torch::jit::Stack* stack) {
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                        kStreamedKey);
   const Call call(op.schema(), *stack);
@@ -204,6 +205,11 @@ void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   if (depth > 0) return;
   call.ForEachStreamer(false, Finish);
   if (call.Writes()) call.ForEachStreamer(true, Finish);
+}
+
+void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) {
+  WithPythonErrors([&] { Run(op, keys, stack); });
 }
 
 }  // namespace
