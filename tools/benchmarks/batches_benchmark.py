@@ -100,13 +100,15 @@ class Rig:
         return (time.perf_counter() - start) / self.steps * 1e3
 
     def next_ms(self, batches: Iterator[_Batch]) -> float:
-        times = []
+        times, size = [], 0
         for _ in range(_WARM_UP + min(self.steps // 2, 10)):
             self.synchronize()
-            time.sleep(0.04)
+            # A DataLoader's thread pins a few gigabytes a second, and must not be waited for.
+            time.sleep(0.005 + size / 1.5e9)
             start = time.perf_counter()
-            next(batches)
+            batch = next(batches)
             times.append((time.perf_counter() - start) * 1e3)
+            size = sum(tensor.nbytes for tensor in batch)
         return statistics.median(times[_WARM_UP:])
 
 
