@@ -47,16 +47,16 @@ class Program:
 
 # For each kind of action, its weight and its variants.
 ACTIONS = {
-    "train": (8, ["plain", "plain", "accumulate", "interleave", "retain", "clip"]),
+    "train": (8, ["plain", "plain", "accumulate", "interleave", "retain", "clip", "penalty"]),
     "evaluate": (2, ["no_grad", "inference", "dropped_graph"]),
     "fail": (2, ["forward", "activation_gradient", "weight_gradient"]),
     "interrupt": (3, ["passes", "passes", "step", "batch", "state_dict"]),
     "state_dict": (3, ["clone", "upload", "save", "later"]),
     "load": (2, ["host", "device", "pinned", "resume"]),
-    "change": (3, ["mul_", "data", "foreach", "one", "swap"]),
+    "change": (3, ["mul_", "data", "foreach", "one", "swap", "assign"]),
     "copy": (2, ["evaluate", "train", "pin", "download"]),
     "to_host": (1, ["clone", "upload"]),
-    "relocate": (1, ["blocking", "non_blocking"]),
+    "relocate": (1, ["blocking", "non_blocking", "to"]),
     "new_epoch": (1, [""]),
 }
 

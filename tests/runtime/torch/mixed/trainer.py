@@ -184,6 +184,9 @@ class Trainer:
 
     def train(self, how):
         losses = [self._loss(*self._next_batch("batch"))]
+        if how == "penalty":
+            # It uses weights outside their blocks' calls.
+            losses[0] += sum(p.square().mean() for p in self.rng.choices(self.trained, k=3))
         if how == "retain":
             losses[0].backward(retain_graph=True)
         if how == "accumulate":
@@ -302,6 +305,11 @@ class Trainer:
             torch._foreach_mul_(parameters, 1.25)
         elif how == "one":
             self.rng.choice(parameters).data[0].fill_(0.5)
+        elif how == "assign":
+            for parameter in self.rng.choices(parameters, k=3):
+                for stream in (*self.streams, self.setting.side):
+                    share(parameter, stream)
+                parameter.data = parameter * 0.5
         else:
             average, backup = self._random_weights(), [p.detach().clone() for p in parameters]
             for name, parameter in self.model.named_parameters():
@@ -343,7 +351,9 @@ class Trainer:
             del host, future
 
     def relocate(self, how):
-        if self.streamer:
+        if how == "to":
+            self.model.to(self.device)
+        elif self.streamer:
             self.streamer.close()
             self._stream_weights()
         elif self.rt:
