@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -41,6 +42,31 @@ struct Loans {
   std::unordered_map<void*, Loan> by_block;
 };
 
+// PyTorch's host allocator pins memory and queries events. Unless this thread
+// says that it knows better, either ruins a graph capture on any thread.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(c10::DeviceType type) : cuda_(type == c10::kCUDA) {
+    Exchange();
+  }
+  ~RelaxedCapture() { Exchange(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  void Exchange() {
+    if (!cuda_) return;
+    // By name, so that building this file takes no CUDA header.
+    static const auto exchange = reinterpret_cast<int (*)(int*)>(
+        dlsym(dlopen("libcuda.so.1", RTLD_LAZY),
+              "cuThreadExchangeStreamCaptureMode"));
+    exchange(&mode_);
+  }
+
+  bool cuda_;
+  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED.
+};
+
 std::vector<c10::Stream> StreamsOf(void* context) {
   auto& block = *static_cast<HostBlock*>(context);
   const std::scoped_lock lock(block.mutex_);
@@ -77,6 +103,7 @@ bool HasHostBlock(const c10::DataPtr& data, c10::DeviceType type) {
 
 c10::DataPtr LendPinned(void* data, TensorHandle tensor, c10::DeviceType type,
                         KeepForStreamFn keep) {
+  const RelaxedCapture relaxed(type);
   c10::DataPtr block = at::getHostAllocator(type)->allocate(1);
   void* context = block.get_context();
   // The block's type is no stable interface, so its layout is checked.
