@@ -42,7 +42,11 @@ struct GilFreeDeleter {
   template <typename T>
   void operator()(T* handle) const {
     std::optional<py::gil_scoped_release> release;
-    if (PyGILState_Check() != 0) release.emplace();
+    // While Python exits, PyGILState_Check is true whoever has the GIL.
+    if (PyGILState_Check() != 0 &&
+        py::detail::get_thread_state_unchecked() != nullptr) {
+      release.emplace();
+    }
     kDestroy(handle);
   }
 };

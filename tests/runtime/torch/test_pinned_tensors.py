@@ -51,6 +51,7 @@ def streamed(rt, value):
 SOURCES = [read_back, pinned, moved, streamed]
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("make", SOURCES)
 def test_a_forked_child_can_read_it(rt, make):
     tensor = make(rt, 3.0)

@@ -3,6 +3,7 @@
 import itertools
 import sys
 
+import helpers
 import pytest
 import torch
 from torch import nn
@@ -98,3 +99,19 @@ def test_a_state_dict_after_a_failed_backward_keeps_its_values(device, x):
     assert torch.equal(kept, plain[1].weight)
     for name, value in plain.state_dict().items():
         assert torch.equal(state[name], value.cpu())
+
+
+@pytest.mark.no_sim("it starts a process")
+def test_python_exits_while_a_failed_backward_holds_the_streamer(device):
+    program = f"""
+        import ferry, torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3)))
+        ferry.Runtime(device="{device}").stream_weights(model, "3KiB")
+        model[1].weight.register_hook(lambda grad: 1 / 0)
+        loss = model(torch.ones(4, 16, device="{device}")).sum()
+        try:
+            loss.backward()
+        except ZeroDivisionError:
+            print("failed")
+    """
+    assert helpers.run(helpers.python_command(program)) == "failed\n"
