@@ -110,6 +110,16 @@ def test_flat_buffers_train_like_plain_parameters(rt, device):
         rt.buffers.flatten(model.parameters())
 
 
+def test_a_write_through_param_data_is_one_through_data(rt, device):
+    plain, flattened = (nn.Parameter(torch.ones(4, device=device)) for _ in range(2))
+    flat = rt.buffers.flatten([flattened])
+    for weight, data in ((plain, plain.data), (flattened, flat.param_data)):
+        loss = weight.square().sum()
+        data.mul_(3)
+        loss.backward()
+    assert torch.equal(flattened.grad, plain.grad)
+
+
 def test_main_grads_accumulate_in_their_own_dtype(rt, device):
     weight = nn.Parameter(torch.ones(1, dtype=torch.bfloat16, device=device))
     flat = rt.buffers.flatten([weight], grad_dtype=torch.float32)
