@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/autograd_hooks/sizing.h"
+#include "ferry/autograd_hooks/planning/sizing.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"

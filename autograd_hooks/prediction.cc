@@ -6,9 +6,9 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "ferry/autograd_hooks/link_model.h"
-#include "ferry/autograd_hooks/plan.h"
-#include "ferry/autograd_hooks/planner.h"
+#include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/autograd_hooks/planning/planner.h"
+#include "ferry/autograd_hooks/planning/simulator.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {

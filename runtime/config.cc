@@ -19,11 +19,11 @@
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
-#include "ferry/runtime/files.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/files.h"
+#include "ferry/runtime/io/message_io.h"
+#include "ferry/runtime/io/spelling.h"
+#include "ferry/runtime/io/utf8.h"
 #include "ferry/runtime/proto/config.pb.h"
-#include "ferry/runtime/spelling.h"
-#include "ferry/runtime/utf8.h"
 
 namespace ferry {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "ferry/loader/batch_plan.h"
-#include "ferry/loader/permutation.h"
+#include "ferry/loader/formats/stable_hash.h"
 #include "ferry/runtime/proto/cursor.pb.h"
 
 namespace ferry {

@@ -10,7 +10,7 @@
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/dtype.h"
 #include "ferry/runtime/config.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/proto/profile.pb.h"
 
 namespace ferry::internal {

@@ -6,7 +6,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/runtime/config.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/proto/config.pb.h"
 #include "ferry/tests/fuzz/target.h"
 #include "google/protobuf/util/json_util.h"

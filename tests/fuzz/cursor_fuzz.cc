@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "ferry/loader/batch_plan.h"
-#include "ferry/loader/plan_checks.h"
+#include "ferry/loader/batching/plan_checks.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/runtime/cursor.h"
 #include "ferry/tests/fuzz/target.h"

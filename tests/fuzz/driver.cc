@@ -14,7 +14,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/loader/permutation.h"
+#include "ferry/loader/batching/permutation.h"
 #include "ferry/tests/fuzz/target.h"
 #include "gtest/gtest.h"
 

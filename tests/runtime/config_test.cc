@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/proto/config.pb.h"
 #include "ferry/runtime/proto/stats.pb.h"
 #include "ferry/tests/runtime/schema_paths.h"

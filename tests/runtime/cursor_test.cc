@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <string>
 
-#include "ferry/loader/permutation.h"
+#include "ferry/loader/batching/permutation.h"
 #include "ferry/tests/support/status_matchers.h"
 #include "gtest/gtest.h"
 

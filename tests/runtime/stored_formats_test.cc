@@ -8,7 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/runtime/config.h"
 #include "ferry/runtime/cursor.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/profile.h"
 #include "ferry/runtime/proto/config.pb.h"
 #include "ferry/tests/runtime/scratch.h"

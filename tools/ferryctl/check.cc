@@ -12,7 +12,7 @@
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/host_limits.h"
 #include "ferry/runtime/config.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/proto/config.pb.h"
 
 namespace ferry::ferryctl {

@@ -16,7 +16,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "absl/types/span.h"
-#include "ferry/runtime/spelling.h"
+#include "ferry/runtime/io/spelling.h"
 
 namespace ferry::ferryctl {
 namespace {

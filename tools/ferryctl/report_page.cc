@@ -13,9 +13,9 @@
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "ferry/memory/base/byte_size.h"
-#include "ferry/runtime/explain.h"
-#include "ferry/runtime/message_io.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/proto/stats.pb.h"
+#include "ferry/runtime/stats/explain.h"
 #include "ferry/tools/ferryctl/chart.h"
 #include "ferry/tools/ferryctl/trace_charts.h"
 

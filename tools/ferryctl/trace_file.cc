@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/runtime/utf8.h"
+#include "ferry/runtime/io/utf8.h"
 #include "nlohmann/json.hpp"
 
 namespace ferry::ferryctl {

@@ -21,26 +21,19 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = "tests/fuzz"
 HOOKS = f"{PACKAGE}/coverage_hooks.cc"
 
-_MESSAGES = [
-    f"runtime/{name}.cc" for name in ["config", "files", "message_*", "spelling", "syntax", "utf8"]
-]
-_MESSAGES += ["memory/base/byte_size.cc", "memory/dtype.cc"]
+_MESSAGES = ["runtime/config.cc", "runtime/io/*", "memory/base/byte_size.cc", "memory/dtype.cc"]
 _PLANNING = [
-    f"autograd_hooks/{name}*.cc"
-    for name in ["link_model", "plan", "prediction", "schedul", "step_profile"]
+    f"autograd_hooks/{name}" for name in ["planning/*", "prediction.cc", "step_profile.cc"]
 ]
 # The sources to instrument, among those that the target depends on.
 TARGETS = {
     "byte_size": ["memory/base/byte_size.cc"],
     "coded_data": ["memory/codec/*"],
     "config": [*_MESSAGES, "loader/batch_schema.cc", "memory/buffers/buffer_registry.cc"],
-    "cursor": ["runtime/cursor.cc", "loader/plan_checks.cc"],
+    "cursor": ["runtime/cursor.cc", "loader/batching/plan_checks.cc"],
     "profile": [*_MESSAGES, *_PLANNING, "runtime/profile.cc"],
     "safetensors": ["memory/residency/*", "memory/tensor.cc"],
-    "token_header": [
-        "memory/base/byte_source.cc",
-        *(f"loader/{name}.cc" for name in ["content_guess", "*_header", "*_index", "shard_reader"]),
-    ],
+    "token_header": ["memory/base/byte_source.cc", "loader/formats/*"],
 }
 
 # These follow the flags of --config=asan, and so win.

@@ -1,6 +1,7 @@
 """Checks the rules on who may include and depend on what.
 
 1. A folder uses only the rows of ROWS before its own. Programs may use each other.
+   Inside a component, the same holds for the rows of INNER_ROWS.
 2. Only the runtime and the programs built on it read protocol buffers.
 3. No public header outside memory/device/cuda reaches a CUDA header.
 4. Ferry's headers are spelled "ferry/...", the only spelling that a consumer has.
@@ -28,6 +29,17 @@ ROWS = [
     ["runtime/torch"],
     ["tools", "examples", "tests"],
 ]
+# The parts of a component: its folders, and the plain headers that they all share. The
+# component's other files come last, and may use every part.
+INNER_ROWS = {
+    "loader": [
+        ["batch", "batch_plan", "batch_schema", "token_fields", "token_format"],
+        ["deliver", "formats", "pinned_staging"],
+        ["token_source"],
+        ["batching"],
+    ],
+    "runtime": [["options"], ["io"], ["trace"], ["stats"]],
+}
 _ROW_OF = {folder: row for row, folders in enumerate(ROWS) for folder in folders}
 _FIRST_PROTO_ROW = _ROW_OF["runtime/proto"]
 _FIRST_PROGRAM_ROW = _ROW_OF["tools"]
@@ -60,19 +72,36 @@ def absl_target(header: str) -> str:
     return f"@com_google_absl//absl/{package}:{name}"
 
 
+def _inner_problem(layer: str, user: str, used: str) -> str | None:
+    rows = INNER_ROWS.get(layer, [])
+    row_of = {part: row for row, parts in enumerate(rows) for part in parts}
+    mine, theirs = (Path(Path(name).relative_to(layer).parts[0]).stem for name in (user, used))
+    if mine not in row_of or row_of.get(theirs, len(rows)) <= row_of[mine]:
+        return None
+    return f"{layer}/{mine} may use only the parts beneath it, and {layer}/{theirs} is not one"
+
+
 def _order_problem(user: str, used: str) -> str | None:
+    """Takes two files, or two targets written as paths."""
     mine, theirs = layer_of(user), layer_of(used)
+    if mine and mine == theirs:
+        return _inner_problem(mine, user, used)
     # The test macros name the test support library.
-    if not mine or not theirs or mine == theirs or Path(user) == Path("third_party/testing"):
+    if not mine or not theirs or Path(user).parent == Path("third_party/testing"):
         return None
     if _ROW_OF[theirs] < _ROW_OF[mine] or _ROW_OF[mine] == _FIRST_PROGRAM_ROW:
         return None
     return f"{mine} may use only the layers beneath it, and {theirs} is not one"
 
 
+def _as_path(label: str) -> str:
+    """The suffix keeps a target such as //memory:buffers apart from a folder of its name."""
+    return label[2:].replace(":", "/") + ".target"
+
+
 def _check_deps(target: Target, row: int) -> Iterator[str]:
     for dep in target.deps:
-        problem = _order_problem(target.package, dep[2:].partition(":")[0])
+        problem = _order_problem(_as_path(f"//{target.package}:{target.name}"), _as_path(dep))
         if dep.startswith("@"):
             reads_protos = dep.startswith("@com_google_protobuf") and row < _FIRST_PROTO_ROW
             problem = "components take plain structs, not protos" if reads_protos else None

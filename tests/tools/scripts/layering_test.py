@@ -51,6 +51,16 @@ class LayeringTest(unittest.TestCase):
         self.library("runtime/readback", ["ferry/loader/a.h"])
         self.assert_problem("runtime/readback/a.h:1: .* loader is not one")
 
+    def test_the_folders_of_a_component_depend_only_downward(self):
+        self.library("loader/formats", deps=["//loader:token_format"])
+        self.library("loader/batching", ["ferry/loader/formats/a.h"], deps=["//loader/formats:a"])
+        self.library("loader", deps=["//loader/batching:a"])
+        self.assertEqual(layering.check(self.root), [])
+        self.library("loader/formats", ["ferry/loader/batching/a.h"])
+        self.assert_problem("loader/formats may use only .* loader/batching is not one")
+        self.library("loader/formats", deps=["//loader:token_loader"])
+        self.assert_problem("loader/token_loader is not one")
+
     def test_component_reads_no_proto(self):
         self.library("loader", deps=["@com_google_protobuf//:protobuf"])
         self.assert_problem("plain structs")

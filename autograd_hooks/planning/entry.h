@@ -1,0 +1,97 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_ENTRY_H_
+#define FERRY_AUTOGRAD_HOOKS_PLANNING_ENTRY_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "ferry/autograd_hooks/options.h"
+#include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/memory/dtype.h"
+
+namespace ferry::internal {
+
+enum class Form : uint8_t { kNone, kPlain, kCoded };
+
+// One saved storage, as the scheduler sees it.
+struct Entry {
+  enum class State : uint8_t {
+    kAway,     // Not on the device.
+    kManaged,  // On the device, within the budget.
+    kSaving,   // On its way out, and beyond the budget while it is copied.
+    kLent,     // It would have left, but the trainer holds it too.
+    kHeld,     // The same for an unfinished one, which has no copy.
+    kInUse,    // Unpacked, and perhaps still held by the trainer.
+  };
+
+  // The size of the span once it is back on the device.
+  size_t restored_size() const { return skew + span_size; }
+
+  // The size that the host's copy takes on the device.
+  size_t fetched_size() const {
+    return host == Form::kCoded ? host_size : restored_size();
+  }
+
+  // Set by whoever makes the entry.
+  size_t size = 0;
+  size_t span_size = 0;  // The part of it that has to move.
+  size_t skew = 0;       // Padding that gives a restored span its alignment.
+  DType dtype = DType::kBytes;
+  Placement placement = Placement::kAuto;
+  bool recomputable = false;
+  // Whoever holds it may write to it at any time, even after a use.
+  bool may_change = false;
+  // See Note [Unfinished entries].
+  bool unfinished = false;
+  size_t coded_capacity = 0;  // For coding it once it is finished.
+  // Of the plain bytes. Entries of different identities may share them.
+  const void* address = nullptr;
+  uint32_t item = kNoIndex;  // Its place in the plan.
+  int busy = 0;              // Calls of Unpack in progress.
+
+  // The scheduler's.
+  State state = State::kAway;
+  Form device = Form::kNone;
+  Form host = Form::kNone;
+  bool leaving = false;  // Being copied out, and not needed since.
+  bool small = false;
+  bool ahead = false;  // Fetched, and not yet used.
+  size_t device_size = 0;
+  size_t host_size = 0;
+  uint64_t serial = 0;
+  uint64_t copy_serial = 0;
+  uint64_t next_use = 0;
+  uint32_t uses = 0;
+  absl::InlinedVector<uint64_t, 2> save_times;
+};
+
+// Carries out the scheduler's decisions, on a device or in a model of one. Each
+// call sees the entry as it was before, and one that fails changes nothing.
+class Mover {
+ public:
+  virtual ~Mover() = default;
+
+  // Replaces the plain bytes on the device with `capacity` coded ones.
+  virtual absl::Status Encode(Entry& entry, size_t capacity) = 0;
+  virtual absl::Status Decode(Entry& entry) = 0;
+
+  // Starts copying what is on the device to the host.
+  virtual absl::Status Offload(Entry& entry) = 0;
+
+  // Frees what is on the device, once its copy has finished.
+  virtual absl::Status Drop(Entry& entry) = 0;
+
+  // Starts copying what is on the host to the device.
+  virtual absl::Status Fetch(Entry& entry, bool urgent) = 0;
+
+  // Makes compute wait until what is on the device can be read.
+  virtual absl::Status Acquire(Entry& entry) = 0;
+
+  // Whether the trainer holds the plain bytes too.
+  virtual bool HeldElsewhere(const Entry& entry) const = 0;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_PLANNING_ENTRY_H_

@@ -1,0 +1,57 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_PLAN_H_
+#define FERRY_AUTOGRAD_HOOKS_PLANNING_PLAN_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+
+namespace ferry::internal {
+
+// Stands for no item and for no recipe.
+inline constexpr uint32_t kNoIndex = std::numeric_limits<uint32_t>::max();
+
+// Recipes whose inputs come from recipes are followed this deep.
+inline constexpr int kMaxRecipeDepth = 8;
+
+// Smaller storages free too little to be worth a move, while there are others.
+inline constexpr size_t kSmallSize = size_t{1} << 20;
+
+// Advice for a step that goes as a profiled one did. The scheduler is right and
+// within its budget whatever a plan says; a good plan only makes it fast.
+//
+// Time is counted in uses: use u is the step's u-th call of Unpack.
+struct Plan {
+  struct Item {
+    // When the item is needed, by the trainer or by a recipe. Ascending.
+    absl::InlinedVector<uint32_t, 2> uses;
+    // The budget will force it out, so its copy should start at once.
+    bool offload = false;
+    // The trainer will hold it anyway.
+    bool held = false;
+    // Its expected coded size over its plain size; 0 to leave it plain.
+    double coded_fraction = 0;
+  };
+
+  // The next run of saves after some use, which fetches must leave room for.
+  struct ComingSaves {
+    uint32_t before_use = kNoIndex;
+    size_t growth = 0;
+  };
+
+  std::vector<Item> items;
+  std::vector<bool> active_recipes;
+  std::vector<ComingSaves> coming_saves;  // One for each use.
+  // Room that fetches leave for decoding, recomputing and the allocator.
+  size_t headroom = 0;
+  // Items below this size are the last to be offloaded.
+  size_t small_size = kSmallSize;
+  // The share of the possible savings from coding and recipes that is taken.
+  double effort = 0;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_PLANNING_PLAN_H_

@@ -1,0 +1,37 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_PLANNER_H_
+#define FERRY_AUTOGRAD_HOOKS_PLANNING_PLANNER_H_
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ferry/autograd_hooks/options.h"
+#include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/autograd_hooks/step_profile.h"
+
+namespace ferry::internal {
+
+struct PlannerHints {
+  // Skips the search and takes this Plan::effort, as found for similar sizes.
+  std::optional<double> effort = std::nullopt;
+  // For each recipe, whether to use it whatever it costs. Empty: those that
+  // pay.
+  std::vector<bool> recipes = {};
+};
+
+// Chooses for each item of a valid profile whether it is kept, coded, offloaded
+// or recomputed, so as to meet the budget in the least modelled time.
+//
+// Note [Planning in one dimension]
+// A byte saved by coding or by a recipe is worth the same wherever the item
+// ends up: either it frees the device, or it frees the link to do so. So such
+// savings are ranked by time spent for each byte, and the one open question is
+// how far down that list to go. For each answer tried, eviction by furthest
+// next use says what must still be offloaded, and the simulator gives a time.
+std::shared_ptr<const Plan> MakePlan(const StepProfile& profile,
+                                     const SavedTensorOptions& options,
+                                     const PlannerHints& hints = {});
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_PLANNING_PLANNER_H_

@@ -1,0 +1,466 @@
+#include "ferry/autograd_hooks/planning/scheduler.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/status_macros.h"
+
+namespace ferry::internal {
+namespace {
+
+using State = Entry::State;
+
+constexpr uint64_t kNever = std::numeric_limits<uint64_t>::max();
+
+// Storages that are saved this often are among the last to move: they are
+// needed again and again.
+constexpr size_t kOftenSaved = 4;
+
+// A storage that every step saves, and some step always holds, keeps the times
+// of only so many saves.
+constexpr size_t kMaxSaveTimes = 4096;
+
+enum Rank : uint8_t { kLastResort, kOrdinary, kLeaving, kPlacedLeaving };
+
+}  // namespace
+
+void Scheduler::SetState(Entry& entry, State state) {
+  Change(entry, [&] { entry.state = state; });
+}
+
+Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
+  const bool placed = entry.placement == Placement::kOffload && !entry.ahead;
+  if (placed || entry.leaving) {
+    // Copies finish in the order in which they start.
+    return {placed ? kPlacedLeaving : kLeaving, kNever - entry.copy_serial,
+            entry.serial};
+  }
+  const bool stays = entry.small || (entry.save_times.size() >= kOftenSaved &&
+                                     entry.next_use != kNever);
+  return {stays ? kLastResort : kOrdinary, entry.next_use, entry.serial};
+}
+
+void Scheduler::Account(Entry& entry, bool add) {
+  const auto count = [add](size_t& total, size_t size) {
+    total = add ? total + size : total - size;
+  };
+  const auto index = [&](auto& map, auto& spare, const auto& key) {
+    if (!add) {
+      spare = map.extract(key);
+    } else if (spare.empty()) {
+      map.emplace(key, &entry);
+    } else {
+      spare.key() = key;
+      spare.mapped() = &entry;
+      map.insert(std::move(spare));
+    }
+  };
+  count(entry.device == Form::kCoded ? ledger_.device_coded
+                                     : ledger_.device_plain,
+        entry.device_size);
+  count(entry.host == Form::kCoded ? ledger_.host_coded : ledger_.host_plain,
+        entry.host_size);
+
+  if (entry.state == State::kAway) {
+    if (entry.host != Form::kNone) {
+      index(away_, spare_away_, AwayKey(entry.next_use, entry.serial));
+    }
+  } else if (entry.state == State::kManaged) {
+    const bool placed = entry.placement == Placement::kOffload;
+    count(managed_bytes_, entry.device_size);
+    if (entry.ahead) count(ahead_bytes_, entry.device_size);
+    if (placed) {
+      count(entry.ahead ? placed_ahead_bytes_ : placed_leaving_bytes_,
+            entry.device_size);
+    }
+    if (placed ||
+        (entry.placement == Placement::kAuto && budget_ != kUnlimited)) {
+      index(victims_, spare_victim_, KeyAsVictim(entry));
+    }
+  } else {
+    if (entry.state == State::kInUse) count(in_use_bytes_, entry.device_size);
+    if (entry.state == State::kLent || entry.state == State::kHeld) {
+      count(held_bytes_, entry.device_size);
+      count(held_entries_, 1);
+    }
+    if (entry.state == State::kHeld) return;
+    if (add) {
+      borrowed_.push_back(&entry);
+    } else {
+      std::erase(borrowed_, &entry);
+    }
+  }
+}
+
+const Plan::Item* Scheduler::Advice(const Entry& entry) const {
+  if (plan_ == nullptr || entry.item >= plan_->items.size()) return nullptr;
+  return &plan_->items[entry.item];
+}
+
+uint64_t Scheduler::NextUse(const Entry& entry) const {
+  if (plan_ == nullptr) {
+    const size_t saves = entry.save_times.size();
+    if (entry.uses >= saves) return kNever;
+    return kNever - entry.save_times[saves - 1 - entry.uses];
+  }
+  const Plan::Item* advice = Advice(entry);
+  if (advice == nullptr) return kNever;
+  const auto* next = std::ranges::lower_bound(advice->uses, uses_);
+  return next == advice->uses.end() ? kNever : *next;
+}
+
+void Scheduler::ApplyPlan(Entry& entry) const {
+  entry.next_use = NextUse(entry);
+  entry.small = entry.size < (plan_ ? plan_->small_size : kSmallSize);
+}
+
+bool Scheduler::WantsEarlyCopy(const Entry& entry) const {
+  const Plan::Item* advice = Advice(entry);
+  return advice != nullptr && advice->offload && !entry.unfinished &&
+         entry.placement == Placement::kAuto && !entry.recomputable &&
+         entry.state == State::kManaged && entry.host == Form::kNone;
+}
+
+bool Scheduler::HeldByTrainer(const Entry& entry) const {
+  // Two entries with the same bytes would each take the other for the trainer.
+  const auto twin = [&](const Entry* other) {
+    return other != &entry && other->device == Form::kPlain &&
+           other->address != nullptr && other->address == entry.address;
+  };
+  return mover_.HeldElsewhere(entry) && std::ranges::none_of(borrowed_, twin);
+}
+
+void Scheduler::SetPlan(std::shared_ptr<const Plan> plan) {
+  if (plan == plan_) return;
+  plan_ = std::move(plan);
+  // In the order of their saves, so that nothing depends on their addresses.
+  std::vector<Entry*> entries(entries_.begin(), entries_.end());
+  std::ranges::sort(entries, {}, &Entry::serial);
+  for (Entry* entry : entries) {
+    Change(*entry, [&] { ApplyPlan(*entry); });
+    if (WantsEarlyCopy(*entry)) overdue_.push_back(entry);
+  }
+}
+
+void Scheduler::BeginStep() {
+  uses_ = 0;
+  if (entries_.empty()) window_ = 0;
+  for (Entry* entry : entries_) entry->item = kNoIndex;
+  SetPlan(nullptr);
+}
+
+absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
+  ReclaimBorrowed(Phase::kSaving);
+  entry.serial = ++serial_;
+  entry.coded_capacity = coded_capacity;
+  entry.save_times.push_back(entry.serial);
+  ApplyPlan(entry);
+  const Plan::Item* advice = Advice(entry);
+  const bool held =
+      advice != nullptr && advice->held && entry.placement == Placement::kAuto;
+  if (!entry.recomputable || entry.unfinished) {
+    // An unfinished entry takes none of the budget that the plan denies it.
+    const bool outside = held || entry.recomputable || coded_capacity > 0 ||
+                         entry.placement == Placement::kOffload;
+    entry.state = entry.unfinished && outside ? State::kHeld : State::kManaged;
+    entry.device = Form::kPlain;
+    entry.device_size = entry.size;
+  }
+  if (entry.unfinished) unfinished_.emplace(entry.serial, &entry);
+  entries_.insert(&entry);
+  ledger_.live += entry.size;
+  Link(entry);
+
+  if (!entry.recomputable && !entry.unfinished) {
+    if (held && borrowed_.size() < kMaxBorrowed) {
+      SetState(entry, State::kLent);
+    } else {
+      FERRY_RETURN_IF_ERROR(Encode(entry));
+    }
+  }
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
+  return Admit(entry);
+}
+
+absl::Status Scheduler::Encode(Entry& entry) {
+  const size_t capacity = std::exchange(entry.coded_capacity, 0);
+  if (capacity == 0) return absl::OkStatus();
+  const absl::Status status = mover_.Encode(entry, capacity);
+  if (!status.ok()) return Optional(status);
+  ledger_.codec_input_bytes += entry.span_size;
+  ledger_.codec_output_bytes += capacity;
+  Change(entry, [&] {
+    entry.device = Form::kCoded;
+    entry.device_size = capacity;
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::SaveAgain(Entry& entry) {
+  ReclaimBorrowed(Phase::kSaving);
+  Change(entry, [&] {
+    auto& times = entry.save_times;
+    if (times.size() == kMaxSaveTimes) {
+      times.erase(times.begin(), times.begin() + kMaxSaveTimes / 2);
+      entry.uses -= std::min<uint32_t>(entry.uses, kMaxSaveTimes / 2);
+    }
+    times.push_back(++serial_);
+    entry.next_use = NextUse(entry);
+  });
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
+  return Admit(entry);
+}
+
+// Starts the copies that are due, and brings the budget back to holding.
+absl::Status Scheduler::Admit(Entry& entry) {
+  overdue_.push_back(&entry);
+  absl::Status status;
+  for (Entry* due : overdue_) {
+    if (status.ok() && WantsEarlyCopy(*due)) status = Optional(StartCopy(*due));
+  }
+  overdue_.clear();
+  FERRY_RETURN_IF_ERROR(status);
+
+  const bool placed = entry.placement == Placement::kOffload;
+  if (placed) window_ = std::max(window_, 2 * entry.size);
+  if (entry.state == State::kManaged) {
+    if (placed && !entry.unfinished) FERRY_RETURN_IF_ERROR(StartCopy(entry));
+    if (entry.device_size > budget_ && entry.placement != Placement::kKeep) {
+      FERRY_RETURN_IF_ERROR(Evict(entry, true));
+    }
+  }
+  return Enforce(window_, &entry);
+}
+
+void Scheduler::Restart(Entry& entry) {
+  entry.coded_capacity = 0;
+  Change(entry, [&] {
+    entry.state = State::kManaged;
+    entry.device = Form::kPlain;
+    entry.device_size = entry.size;
+    entry.host = Form::kNone;
+    entry.host_size = 0;
+    entry.leaving = entry.ahead = false;
+  });
+}
+
+void Scheduler::Place(Entry& entry, Placement placement) {
+  Change(entry, [&] { entry.placement = placement; });
+}
+
+void Scheduler::Recomputed(Entry& entry) {
+  Change(entry, [&] {
+    entry.state = State::kManaged;
+    entry.device = Form::kPlain;
+    entry.device_size = entry.size;
+    entry.next_use = NextUse(entry);
+  });
+}
+
+absl::Status Scheduler::PrepareUse(Entry& entry) {
+  overdue_.clear();
+  if (entry.state != State::kAway) {
+    Change(entry, [&] {
+      entry.state = State::kInUse;
+      entry.leaving = entry.ahead = false;
+    });
+  }
+  ReclaimBorrowed(Phase::kUsing);
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kUsing));
+  return Enforce(window_, nullptr);
+}
+
+absl::Status Scheduler::Use(Entry& entry) {
+  const uint64_t now = plan_ != nullptr ? uses_ - 1 : entry.next_use;
+  if (entry.state == State::kAway) FERRY_RETURN_IF_ERROR(Fetch(entry, true));
+  FERRY_RETURN_IF_ERROR(mover_.Acquire(entry));
+  if (entry.device == Form::kCoded) {
+    FERRY_RETURN_IF_ERROR(mover_.Decode(entry));
+  }
+  Change(entry, [&] {
+    if (entry.device == Form::kCoded) entry.device_size = entry.restored_size();
+    entry.device = Form::kPlain;
+    entry.state = State::kInUse;
+    entry.leaving = entry.ahead = false;
+    ++entry.uses;
+    entry.next_use = NextUse(entry);
+  });
+  FERRY_RETURN_IF_ERROR(Prefetch(now));
+  NotePeaks();
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Settle() {
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSettling));
+  ReclaimBorrowed(Phase::kSettling);
+  return Enforce(0, nullptr);
+}
+
+void Scheduler::Remove(Entry& entry) {
+  if (entries_.erase(&entry) == 0) return;
+  Unlink(entry);
+  MarkFinished(entry);
+  std::erase(overdue_, &entry);
+  ledger_.live -= entry.size;
+}
+
+void Scheduler::ReclaimBorrowed(Phase phase) {
+  for (size_t i = 0; i < borrowed_.size();) {
+    Entry& entry = *borrowed_[i];
+    const bool wanted =
+        entry.state == State::kSaving
+            ? phase == Phase::kSaving && StillOverlapsCompute(entry)
+            : HeldByTrainer(entry);
+    if (entry.busy > 0 || (wanted && borrowed_.size() <= kMaxBorrowed)) {
+      ++i;
+    } else {
+      SetState(entry, State::kManaged);
+    }
+  }
+}
+
+absl::Status Scheduler::Enforce(size_t window, Entry* just_saved) {
+  while (!victims_.empty() &&
+         (managed_bytes_ > budget_ || placed_leaving_bytes_ > window)) {
+    Entry& victim = *victims_.rbegin()->second;
+    FERRY_RETURN_IF_ERROR(Evict(victim, &victim == just_saved));
+  }
+  NotePeaks();
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {
+  if (entry.busy > 0) {
+    SetState(entry, State::kInUse);
+    return absl::OkStatus();
+  }
+  if (entry.unfinished && mover_.HeldElsewhere(entry)) {
+    SetState(entry, State::kHeld);
+    return absl::OkStatus();
+  }
+  MarkFinished(entry);
+  if (!just_saved && borrowed_.size() < kMaxBorrowed && HeldByTrainer(entry)) {
+    // The trainer mostly lets go soon, so the copy starts all the same.
+    FERRY_RETURN_IF_ERROR(Optional(StartCopy(entry)));
+    SetState(entry, State::kLent);
+    return absl::OkStatus();
+  }
+  FERRY_RETURN_IF_ERROR(StartCopy(entry));
+  if (!just_saved) return Drop(entry);
+  SetState(entry, State::kSaving);
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Drop(Entry& entry) {
+  FERRY_RETURN_IF_ERROR(mover_.Drop(entry));
+  Change(entry, [&] {
+    entry.state = State::kAway;
+    entry.device = Form::kNone;
+    entry.device_size = 0;
+    entry.leaving = entry.ahead = false;
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::StartCopy(Entry& entry) {
+  if (entry.host != Form::kNone || entry.recomputable) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(mover_.Offload(entry));
+  Change(entry, [&] {
+    entry.host = entry.device;
+    entry.host_size =
+        entry.device == Form::kCoded ? entry.device_size : entry.span_size;
+    entry.leaving = true;
+    entry.copy_serial = ++serial_;
+  });
+  ++ledger_.offloads;
+  ledger_.offloaded_bytes += entry.host_size;
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Fetch(Entry& entry, bool urgent) {
+  FERRY_RETURN_IF_ERROR(mover_.Fetch(entry, urgent));
+  Change(entry, [&] {
+    entry.state = urgent ? State::kInUse : State::kManaged;
+    entry.device = entry.host;
+    entry.device_size = entry.fetched_size();
+    entry.ahead = !urgent;
+  });
+  ++(urgent ? ledger_.demand_fetches : ledger_.prefetches);
+  ledger_.restored_bytes += entry.host_size;
+  return absl::OkStatus();
+}
+
+// Fetches the entries that are needed next, from use `from` on, while they fit.
+absl::Status Scheduler::Prefetch(uint64_t from) {
+  Plan::ComingSaves coming;
+  size_t headroom = 0;
+  if (plan_ != nullptr && from < plan_->coming_saves.size()) {
+    coming = plan_->coming_saves[from];
+    headroom = plan_->headroom;
+  }
+  while (true) {
+    const auto next = away_.lower_bound({from, 0});
+    if (next == away_.end() || next->first.first == kNever) break;
+    Entry& entry = *next->second;
+    const size_t size = entry.fetched_size();
+    if (entry.placement == Placement::kOffload &&
+        placed_ahead_bytes_ + size > std::max(window_ / 2, size)) {
+      break;
+    }
+    size_t needed = managed_bytes_ + size;
+    if (plan_ != nullptr && entry.next_use >= coming.before_use) {
+      needed += coming.growth;
+    }
+    // What the trainer is using is left room within the budget too, except by a
+    // fetch that compute would otherwise be about to wait for.
+    const bool pressing = ahead_bytes_ == 0 && entry.next_use - from <= 4;
+    if (!pressing) needed += in_use_bytes_ + headroom;
+    if (needed > budget_) break;
+    if (const absl::Status status = Fetch(entry, false); !status.ok()) {
+      return Optional(status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Lets a move that only saves time fail for want of memory.
+absl::Status Scheduler::Optional(absl::Status status) {
+  if (!absl::IsResourceExhausted(status)) return status;
+  ++ledger_.postponed;
+  return absl::OkStatus();
+}
+
+void Scheduler::NotePeaks() {
+  const auto raise = [](size_t& peak, size_t now) {
+    peak = std::max(peak, now);
+  };
+  const size_t on_device = ledger_.device_plain + ledger_.device_coded;
+  const size_t covered = std::max(budget_, managed_bytes_);
+  raise(ledger_.peak_live, ledger_.live);
+  raise(ledger_.peak_managed, managed_bytes_);
+  const size_t excess = on_device - std::min(on_device, covered);
+  raise(ledger_.peak_excess, excess);
+  const size_t held = std::min(excess, held_bytes_);
+  raise(ledger_.peak_held, held);
+  raise(shortfall_.live_bytes, ledger_.live);
+  if (held > shortfall_.held_bytes) {
+    shortfall_.held_bytes = held;
+    shortfall_.held_entries = held_entries_;
+  }
+  raise(ledger_.peak_host, ledger_.host_plain + ledger_.host_coded);
+}
+
+void Scheduler::ResetPeaks() {
+  ledger_.peak_live = ledger_.peak_managed = 0;
+  ledger_.peak_excess = ledger_.peak_held = ledger_.peak_host = 0;
+  NotePeaks();
+}
+
+}  // namespace ferry::internal

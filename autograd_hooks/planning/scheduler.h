@@ -1,0 +1,197 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_
+#define FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "ferry/autograd_hooks/planning/entry.h"
+#include "ferry/autograd_hooks/planning/plan.h"
+
+namespace ferry::internal {
+
+// Decides, call by call, what leaves the device and what comes back. It knows
+// no device: a Mover acts for it. Each call but SetPlan takes O(log n) for each
+// entry that it moves. Thread-compatible.
+//
+// Note [What the budget covers]
+// After every call the managed entries fit the budget, unless those that may
+// not move exceed it by themselves. Beyond it are only the entry just saved,
+// and entries whose bytes the trainer holds too, which dropping would not free.
+// The finished ones are looked at again in every call, so there are at most
+// kMaxBorrowed.
+//
+// Note [Unfinished entries]
+// An entry is unfinished while the trainer may write to its bytes without
+// saying so. It is neither copied, compressed nor dropped until the trainer has
+// let go of it, after which nothing can write to it. The first call to notice
+// that treats the entry as just saved.
+class Scheduler {
+ public:
+  static constexpr size_t kMaxBorrowed = 32;
+
+  struct Ledger {
+    size_t live = 0;
+    size_t device_plain = 0;
+    size_t device_coded = 0;
+    size_t host_plain = 0;
+    size_t host_coded = 0;
+    size_t peak_live = 0;
+    size_t peak_managed = 0;
+    size_t peak_excess = 0;
+    size_t peak_held = 0;
+    size_t peak_host = 0;
+    uint64_t offloads = 0;
+    uint64_t offloaded_bytes = 0;
+    uint64_t restored_bytes = 0;
+    uint64_t prefetches = 0;
+    uint64_t demand_fetches = 0;
+    uint64_t postponed = 0;
+    uint64_t codec_input_bytes = 0;
+    uint64_t codec_output_bytes = 0;
+  };
+
+  // The most that the trainer's holds kept beyond the budget, in how many
+  // entries, and the most that was saved.
+  struct Shortfall {
+    size_t held_bytes = 0;
+    size_t held_entries = 0;
+    size_t live_bytes = 0;
+  };
+
+  Scheduler(Mover& mover, size_t budget) : mover_(mover), budget_(budget) {}
+
+  // Follows `plan` from now on. With none, entries are expected back in the
+  // reverse order of their saves, and leave only when the budget is full.
+  void SetPlan(std::shared_ptr<const Plan> plan);
+
+  // Starts the count of uses again. Older entries lose their place in the plan.
+  void BeginStep();
+
+  // Counts one call of Unpack, however many entries it takes to serve it.
+  void CountUse() { ++uses_; }
+
+  // Takes in a new entry, whose plain bytes are on the device unless it is
+  // recomputable and finished. With a `coded_capacity` it is coded as soon as
+  // it is finished. The entry must be removed afterwards even if this fails.
+  absl::Status Add(Entry& entry, size_t coded_capacity);
+
+  // Notes another save of an entry, perhaps with a new `item`.
+  absl::Status SaveAgain(Entry& entry);
+
+  // Forgets an entry's copies: it is again the whole, plain storage.
+  void Restart(Entry& entry);
+
+  // Makes an entry unfinished again. Its plain bytes are on the device, and
+  // from now on they are the only form that it has.
+  void Reopen(Entry& entry);
+
+  // Gives an entry another placement.
+  void Place(Entry& entry, Placement placement);
+
+  // Notes that a recomputable entry's plain bytes are on the device again.
+  void Recomputed(Entry& entry);
+
+  // Using an entry takes two calls, between which the caller can free what was
+  // evicted. The first only evicts. The second makes the entry's plain bytes
+  // ready, and fetches others ahead. `entry.busy` is above zero throughout.
+  absl::Status PrepareUse(Entry& entry);
+  absl::Status Use(Entry& entry);
+
+  // Sends away what is beyond the budget, and all that is placed kOffload.
+  absl::Status Settle();
+
+  void Remove(Entry& entry);
+
+  const Ledger& ledger() const { return ledger_; }
+  void ResetPeaks();
+
+  // The peaks since the last call.
+  Shortfall TakeShortfall() { return std::exchange(shortfall_, {}); }
+
+ private:
+  // Victims leave in descending order.
+  using VictimKey = std::tuple<int, uint64_t, uint64_t>;
+  using AwayKey = std::pair<uint64_t, uint64_t>;
+
+  enum class Phase : uint8_t { kSaving, kSettling, kUsing };
+
+  // Unlink takes an entry out of every index and total; Link puts it back. Its
+  // fields change only between the two, which Change arranges.
+  void Link(Entry& entry) { Account(entry, true); }
+  void Unlink(Entry& entry) { Account(entry, false); }
+  void Account(Entry& entry, bool add);
+  template <typename Edit>
+  void Change(Entry& entry, Edit edit) {
+    Unlink(entry);
+    edit();
+    Link(entry);
+  }
+  void SetState(Entry& entry, Entry::State state);
+
+  static VictimKey KeyAsVictim(const Entry& entry);
+  const Plan::Item* Advice(const Entry& entry) const;
+  uint64_t NextUse(const Entry& entry) const;
+  void ApplyPlan(Entry& entry) const;
+  bool WantsEarlyCopy(const Entry& entry) const;
+  bool HeldByTrainer(const Entry& entry) const;
+
+  // Deals with the unfinished entries that the trainer has let go of.
+  absl::Status FinishReleased(Phase phase);
+  absl::Status Finish(Entry& entry, Phase phase);
+  void MarkFinished(Entry& entry);
+  bool StillOverlapsCompute(const Entry& entry) const;
+
+  absl::Status Encode(Entry& entry);
+  absl::Status Admit(Entry& entry);
+  void ReclaimBorrowed(Phase phase);
+  absl::Status Drop(Entry& entry);
+  absl::Status Enforce(size_t window, Entry* just_saved);
+  absl::Status Evict(Entry& entry, bool just_saved);
+  absl::Status StartCopy(Entry& entry);
+  absl::Status Fetch(Entry& entry, bool urgent);
+  absl::Status Prefetch(uint64_t from);
+  absl::Status Optional(absl::Status status);
+  void NotePeaks();
+
+  Mover& mover_;
+  const size_t budget_;
+  std::shared_ptr<const Plan> plan_;
+  uint32_t uses_ = 0;
+  uint64_t serial_ = 0;
+
+  absl::flat_hash_set<Entry*> entries_;
+  std::map<VictimKey, Entry*> victims_;
+  std::map<AwayKey, Entry*> away_;
+  // The last node taken out of each, for the next that is put in.
+  std::map<VictimKey, Entry*>::node_type spare_victim_;
+  std::map<AwayKey, Entry*>::node_type spare_away_;
+  std::vector<Entry*> borrowed_;  // On the device, neither managed nor kHeld.
+  std::map<uint64_t, Entry*> unfinished_;  // By serial.
+  uint64_t next_to_poll_ = 0;
+  // Entries whose copies a new plan would have started, for the next save.
+  std::vector<Entry*> overdue_;
+
+  size_t managed_bytes_ = 0;
+  size_t in_use_bytes_ = 0;
+  size_t held_bytes_ = 0;  // Of the entries that are kLent or kHeld.
+  size_t held_entries_ = 0;
+  size_t ahead_bytes_ = 0;
+  // Entries placed kOffload are on the device only on their way out or back, up
+  // to `window_` bytes each way: enough to overlap one copy with compute.
+  size_t window_ = 0;
+  size_t placed_leaving_bytes_ = 0;
+  size_t placed_ahead_bytes_ = 0;
+  Ledger ledger_;
+  Shortfall shortfall_;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_

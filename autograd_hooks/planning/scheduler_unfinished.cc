@@ -1,0 +1,107 @@
+// Scheduler's part in waiting for the trainer to let go of what it has saved.
+// See Note [Unfinished entries].
+
+#include <algorithm>
+#include <cstddef>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "ferry/autograd_hooks/planning/scheduler.h"
+#include "ferry/memory/base/status_macros.h"
+
+namespace ferry::internal {
+namespace {
+
+// A trainer may hold thousands of entries, but mostly lets go of the latest. So
+// a call looks at the latest, and at some of the others in turn, until it has
+// found this many of each to be still held.
+constexpr size_t kPolled = 16;
+
+}  // namespace
+
+absl::Status Scheduler::FinishReleased(Phase phase) {
+  absl::InlinedVector<Entry*, 8> released;
+  const auto is_released = [&](const Entry* entry) {
+    return entry->busy == 0 && !mover_.HeldElsewhere(*entry);
+  };
+  auto latest = unfinished_.end();
+  for (size_t held = 0; latest != unfinished_.begin() &&
+                        (held < kPolled || phase == Phase::kSettling);) {
+    --latest;
+    if (is_released(latest->second)) {
+      released.push_back(latest->second);
+    } else {
+      ++held;
+    }
+  }
+  if (latest != unfinished_.begin()) {
+    auto older = next_to_poll_ < latest->first
+                     ? unfinished_.lower_bound(next_to_poll_)
+                     : unfinished_.begin();
+    for (size_t held = 0; older != latest && held < kPolled; ++older) {
+      if (is_released(older->second)) {
+        released.push_back(older->second);
+      } else {
+        ++held;
+      }
+    }
+    next_to_poll_ = older == latest ? 0 : older->first;
+  }
+  // The oldest are needed last, so their copies go first.
+  std::ranges::sort(released, {}, &Entry::serial);
+  for (Entry* entry : released) {
+    // Making room for an earlier one may have evicted it.
+    if (entry->unfinished) FERRY_RETURN_IF_ERROR(Finish(*entry, phase));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Finish(Entry& entry, Phase phase) {
+  const bool held = entry.state == Entry::State::kHeld;
+  if (held && entry.recomputable) FERRY_RETURN_IF_ERROR(Drop(entry));
+  MarkFinished(entry);
+  if (entry.recomputable) return absl::OkStatus();
+  if (held) SetState(entry, Entry::State::kManaged);
+  // In backward an entry is about to be used, and moves only if it must.
+  if (phase == Phase::kUsing || entry.uses > 0) return absl::OkStatus();
+  if (entry.item != kNoIndex && entry.placement != Placement::kKeep) {
+    FERRY_RETURN_IF_ERROR(Encode(entry));
+  }
+  FERRY_RETURN_IF_ERROR(Admit(entry));
+  ReclaimBorrowed(Phase::kSaving);
+  return absl::OkStatus();
+}
+
+void Scheduler::MarkFinished(Entry& entry) {
+  if (entry.unfinished) unfinished_.erase(entry.serial);
+  entry.unfinished = false;
+}
+
+void Scheduler::Reopen(Entry& entry) {
+  if (entry.host != Form::kNone) {
+    Change(entry, [&] {
+      entry.host = Form::kNone;
+      entry.host_size = 0;
+    });
+  }
+  entry.recomputable = false;
+  entry.unfinished = true;
+  unfinished_.emplace(entry.serial, &entry);
+}
+
+// A copy that starts only when the trainer lets go has had no compute to hide
+// behind by the next call. So its entry stays until as many bytes are queued
+// after it, which keeps the link busy for less than twice the largest entry.
+bool Scheduler::StillOverlapsCompute(const Entry& entry) const {
+  if (!entry.may_change) return false;
+  size_t later = 0;
+  for (const Entry* other : borrowed_) {
+    if (other->state == Entry::State::kSaving &&
+        other->copy_serial > entry.copy_serial) {
+      later += other->device_size;
+    }
+  }
+  return later < entry.device_size;
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,141 @@
+#include "ferry/autograd_hooks/profiling/learner.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/status.h"
+#include "ferry/autograd_hooks/planning/sizing.h"
+#include "ferry/autograd_hooks/profiling/known_step.h"
+#include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/status_macros.h"
+
+namespace ferry::internal {
+namespace {
+
+constexpr size_t kProbeSize = 16 * kMiB;
+
+void SetRate(double& rate, uint64_t bytes, int64_t nanos) {
+  if (bytes == 0 || nanos <= 0) return;
+  rate = std::max(
+      1e6, 1e9 * static_cast<double>(bytes) / static_cast<double>(nanos));
+}
+
+}  // namespace
+
+absl::Status Learner::EnterStep(const StepProfile::Item& next) {
+  if (tracker_.in_step()) {
+    if (!tracker_.WouldStartStep(next) && !tracker_.IsOver()) {
+      return absl::OkStatus();
+    }
+    EndStep();
+  }
+  FERRY_RETURN_IF_ERROR(observer_.Collect());
+  tracker_.Begin();
+  scheduler_.BeginStep();
+  const KnownStep* expected = tracker_.expected();
+  observer_.BeginStep(expected == nullptr || expected->WantsTiming());
+  timed_ = observer_.timing();
+  // A kernel's first launches say nothing about its speed.
+  mover_.set_timing(timed_ && expected != nullptr);
+  return absl::OkStatus();
+}
+
+void Learner::AfterRelease() {
+  if (tracker_.IsOver()) EndStep();
+}
+
+void Learner::EndStep() {
+  observer_.EndStep(tracker_.End(timed_));
+  planned_kind_ = nullptr;
+  plan_ = nullptr;
+  scheduler_.SetPlan(nullptr);
+}
+
+void Learner::FollowPlan() {
+  KnownStep* kind = tracker_.expected();
+  const double scale = tracker_.scale();
+  mover_.set_settled(kind != nullptr && kind->settled() && scale == 1);
+  if (options_.device_budget == kUnlimited) return;
+  if (kind == planned_kind_ && scale == planned_scale_) return;
+  const TraceRange range(engine_.trace(), "plan");
+  planned_kind_ = kind;
+  planned_scale_ = scale;
+  plan_ = kind != nullptr ? kind->PlanFor(scale, Rates(), options_) : nullptr;
+  scheduler_.SetPlan(plan_);
+}
+
+void Learner::AdviseSpan(Payload& entry) const {
+  const KnownStep* kind = tracker_.expected();
+  if (kind == nullptr) return;
+  const StepProfile::Item& before = kind->outline().items[entry.item];
+  if (before.span_size == before.size) {
+    entry.Cover(0, entry.size);
+  } else if (before.size == entry.size) {
+    entry.Cover(before.span_offset, before.span_size);
+  }
+}
+
+size_t Learner::AdviseCoding(const Entry& entry) const {
+  if (options_.compression == Compression::kOff || entry.recomputable ||
+      !MayBeCoded(entry.dtype, entry.span_size, entry.placement)) {
+    return 0;
+  }
+  if (plan_ != nullptr) {
+    return CodedCapacity(entry.dtype, entry.span_size,
+                         plan_->items[entry.item].coded_fraction);
+  }
+  // With no plan, all that may have to move is coded. That takes the least
+  // memory, and shows the next plan how well each item shrinks.
+  const bool may_move = options_.device_budget != kUnlimited ||
+                        entry.placement == Placement::kOffload;
+  const double guess = GuessedFraction(entry.dtype, entry.span_size);
+  if (!may_move || guess >= 1 ||
+      observer_.RecentFraction(entry.dtype) > kWorstUsefulFraction) {
+    return 0;
+  }
+  // Spilling is slow, so a guess gets more room than a measurement.
+  return CodedCapacity(entry.dtype, entry.span_size, guess + 0.05);
+}
+
+bool Learner::AdviseRecipe(uint32_t recipe) const {
+  return plan_ == nullptr || plan_->active_recipes[recipe];
+}
+
+StepProfile::Rates Learner::Rates() const {
+  StepProfile::Rates rates;
+  const TransferEngine::Stats link = engine_.stats();
+  SetRate(rates.upload, link.upload.busy_bytes, link.upload.busy_ns);
+  SetRate(rates.download, link.download.busy_bytes, link.download.busy_ns);
+  const Timeline::Totals encode = engine_.timeline().totals(kEncodeTrack);
+  const Timeline::Totals decode = engine_.timeline().totals(kDecodeTrack);
+  SetRate(rates.encode, encode.bytes, encode.nanos);
+  SetRate(rates.decode, decode.bytes, decode.nanos);
+  return rates;
+}
+
+absl::Status MeasureLink(TransferEngine& engine) {
+  const TransferEngine::Stats link = engine.stats();
+  const PinnedPool::Stats pool = engine.pinned_pool().stats();
+  if (std::min(link.upload.busy_bytes, link.download.busy_bytes) >= kMiB ||
+      pool.limit_bytes - pool.live_bytes < 2 * kProbeSize) {
+    return absl::OkStatus();
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Stream> stream,
+                         engine.device().CreateStream({.name = "link probe"}));
+  FERRY_ASSIGN_OR_RETURN(const Storage host,
+                         engine.pinned_pool().Allocate(kProbeSize));
+  FERRY_ASSIGN_OR_RETURN(const Storage device,
+                         engine.allocator().Allocate(kProbeSize, *stream));
+  FERRY_ASSIGN_OR_RETURN(Fence fence, stream->Record());
+  for (int round = 0; round < 4; ++round) {
+    FERRY_ASSIGN_OR_RETURN(
+        fence, engine.Bulk({{&device, 0, &host, 0, kProbeSize}}, fence));
+    FERRY_ASSIGN_OR_RETURN(
+        fence, engine.Bulk({{&host, 0, &device, 0, kProbeSize}}, fence));
+  }
+  return fence.Synchronize();
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,61 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_STATE_H_
+#define FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_STATE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "ferry/autograd_hooks/profiling/step_tracker.h"
+#include "ferry/memory/device/device.h"
+#include "ferry/memory/tensor.h"
+#include "ferry/memory/transfer_engine.h"
+
+namespace ferry::internal {
+
+struct SavedView;
+
+// What a recipe must give back for one output.
+struct RecipeOutput {
+  // With `verify`, blocks to keep a copy of the tensor's bytes.
+  static absl::StatusOr<RecipeOutput> Describe(size_t index, Identity identity,
+                                               const Tensor& tensor,
+                                               bool verify,
+                                               TransferEngine& engine,
+                                               Stream& stream);
+
+  // Checks this output among a run's `results`.
+  absl::Status Check(absl::Span<const Tensor> results, TransferEngine& engine,
+                     Stream& stream) const;
+
+  size_t index = 0;
+  Identity identity;
+  size_t storage_size = 0;
+  size_t offset = 0;
+  Layout layout;
+  std::shared_ptr<const std::string> original;  // Only when verifying.
+};
+
+// A declared recipe. Its handle holds it, and so does each entry that it makes.
+struct RecipeState {
+  uint64_t step = 0;
+  uint32_t index = 0;  // In that step.
+  // An inactive recipe holds no inputs, and its outputs are saved as any other.
+  bool active = false;
+  int depth = 1;
+  std::shared_ptr<Stream> stream;
+  std::vector<std::shared_ptr<SavedView>> inputs;
+  std::function<absl::StatusOr<std::vector<Tensor>>(absl::Span<const Tensor>,
+                                                    Stream&)>
+      function;
+  std::vector<RecipeOutput> outputs;  // Guarded by the policy's lock.
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_STATE_H_
