@@ -60,7 +60,7 @@ bool MayBelongToGraph(const at::TensorBase& tensor) {
       WeakStorageOf(tensor).weak_use_count() <= 2) {
     return false;
   }
-  return py::module_::import("ferry._saved_tensors")
+  return py::module_::import("ferry._saved_tensors.hooks")
       .attr("is_building_graphs")(tensor.get_device())
       .cast<bool>();
 }
@@ -171,7 +171,7 @@ std::shared_ptr<Saver> SaverOf(py::handle hook) {
 // See Note [Checking recipes]. Backward then raises before the optimizer can
 // use its gradients.
 void CheckWhenBackwardEnds(std::shared_ptr<Policy> policy) {
-  py::module_::import("ferry._saved_tensors")
+  py::module_::import("ferry._saved_tensors.hooks")
       .attr("call_after_backward")(py::cpp_function(
           [policy = std::move(policy)] { policy->CheckRecomputed(); },
           py::call_guard<py::gil_scoped_release>()));

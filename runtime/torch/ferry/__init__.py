@@ -8,19 +8,19 @@ loss.backward()
 
 from ferry._version import __version__  # isort: skip  # Comes first: it checks PyTorch's version.
 
-from ferry._batches import Batches
-from ferry._buffers import Buffers, MemoryBuffer, RingMemBuffer
-from ferry._flat_buffers import Bucket, ParamAndGradBuffer
-from ferry._loader import BatchSize, TokenBatch, TokenLoader, token_fields
+from ferry._buffers.buffers import Buffers, MemoryBuffer, RingMemBuffer
+from ferry._buffers.flat_buffers import Bucket, ParamAndGradBuffer
+from ferry._loader.token_loader import BatchSize, TokenBatch, TokenLoader, token_fields
+from ferry._loader.token_source import TokenShard, TokenSource
 from ferry._readback import Future, Readback, Result
-from ferry._recompute import recompute
-from ferry._residency import Checkpoint
+from ferry._residency.moves import Checkpoint
+from ferry._residency.streaming import WeightStreamer
 from ferry._runtime import Runtime
-from ferry._saved_tensors import SavedTensors
-from ferry._slots import Slot
-from ferry._staging import Field, Staging
-from ferry._streaming import WeightStreamer
-from ferry._tokens import TokenShard, TokenSource
+from ferry._saved_tensors.hooks import SavedTensors
+from ferry._saved_tensors.recompute import recompute
+from ferry._staging.batches import Batches
+from ferry._staging.slots import Slot
+from ferry._staging.staging import Field, Staging
 from ferry.errors import (
     DeadlineExceededError,
     Error,

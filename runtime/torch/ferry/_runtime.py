@@ -13,15 +13,18 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from ferry import _C, _batches, _config, _residency, _saved_tensors
-from ferry._batches import Batches
-from ferry._buffers import Buffers
+from ferry import _C, _config
+from ferry._buffers.buffers import Buffers
 from ferry._config import Config
 from ferry._readback import Future, Readback, Values
-from ferry._residency import Checkpoint, Space
-from ferry._saved_tensors import Placement, SavedTensors
-from ferry._staging import Field, Staging
-from ferry._streaming import WeightStreamer
+from ferry._residency import moves
+from ferry._residency.moves import Checkpoint, Space
+from ferry._residency.streaming import WeightStreamer
+from ferry._saved_tensors import hooks
+from ferry._saved_tensors.hooks import Placement, SavedTensors
+from ferry._staging import batches
+from ferry._staging.batches import Batches
+from ferry._staging.staging import Field, Staging
 from ferry.errors import Error, InvalidArgumentError
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -117,7 +120,7 @@ class Runtime:
         Scopes nest. A placement other than "auto" overrides the rules: "keep" stays on the device,
         "offload" goes to the host, and "exclude" stays without counting against the budget.
         """
-        return _saved_tensors.scope(self._policy, tag, placement)
+        return hooks.scope(self._policy, tag, placement)
 
     def staging(self, fields: Iterable[Field] = (), slots: int | None = None) -> Staging:
         """A ring of pinned slots for batches. The defaults are the config's `loader` section."""
@@ -134,7 +137,7 @@ class Runtime:
         """
         if ahead < 0:
             raise InvalidArgumentError(f"ahead is {ahead}, and must be 0 or more")
-        return _batches.on_device(self._native, self._device, source, ahead)
+        return batches.on_device(self._native, self._device, source, ahead)
 
     def readback(self, lag: int | None = None) -> Readback:
         """A handler that delivers values `lag` steps late; by default `readback.lag`."""
@@ -159,23 +162,23 @@ class Runtime:
             to: "device", or the host's "pinned" or "pageable" memory. Pinned is the fast one.
             non_blocking: Returns once the copies are queued, as in `Tensor.to`.
         """
-        _residency.move(self._native, self._device, _residency.tensors_of(module), to, non_blocking)
+        moves.move(self._native, self._device, moves.tensors_of(module), to, non_blocking)
 
     def pin(self, module: torch.nn.Module) -> None:
         """Moves those of a module's weights that are in pageable memory to pinned memory."""
-        _residency.pin(self._native, module)
+        moves.pin(self._native, module)
 
     def free(self, module: torch.nn.Module) -> None:
         """Replaces a module's weights by empty tensors, and returns their memory to the system.
 
         Stalls the device. A weight that is held elsewhere, as by an optimizer, lives on there.
         """
-        _residency.drop_weights(module)
-        _residency.return_unused_memory(self._native)
+        moves.drop_weights(module)
+        moves.return_unused_memory(self._native)
 
     def record_stream(self, module: torch.nn.Module, stream: torch.cuda.Stream) -> None:
         """Keeps the memory of a module's weights from being reused while `stream` reads it."""
-        _residency.record_stream(self._native, module, stream)
+        moves.record_stream(self._native, module, stream)
 
     def stream_weights(
         self,
@@ -202,7 +205,7 @@ class Runtime:
 
         `model.load_state_dict(checkpoint, assign=True)` then adopts the tensors without a copy.
         """
-        return _residency.load_safetensors(self._native, path)
+        return moves.load_safetensors(self._native, path)
 
     def stats(self) -> dict[str, Any]:
         """A `ferry.RuntimeStats`, with the proto's field names. Does not block."""

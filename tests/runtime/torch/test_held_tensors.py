@@ -175,7 +175,7 @@ def test_memory_that_a_tensor_only_borrows_is_never_moved(device):
 
 
 def test_what_the_compiler_follows_while_it_builds_graphs_is_never_moved(device, monkeypatch):
-    monkeypatch.setattr(ferry._saved_tensors, "is_building_graphs", lambda _: True)
+    monkeypatch.setattr(ferry._saved_tensors.hooks, "is_building_graphs", lambda _: True)
     x = torch.randn(N, device=device, requires_grad=True)
     rt = runtime(device, 0)
     with rt.saved_tensors():

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ferry import _C, _buffers
+from ferry import _C
+from ferry._buffers import buffers as _buffers
 from ferry.compat._runtimes import runtime
 from ferry.errors import Error, InvalidArgumentError, OutOfMemoryError
 

@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from ferry._staging import Field
+from ferry._staging.staging import Field
 from ferry.compat._runtimes import runtime
 from ferry.errors import InvalidArgumentError
 

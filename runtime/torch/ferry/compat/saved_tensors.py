@@ -11,7 +11,7 @@ import torch
 
 from ferry import _C
 from ferry._runtime import Runtime
-from ferry._saved_tensors import SavedTensors
+from ferry._saved_tensors.hooks import SavedTensors
 from ferry.compat._runtimes import runtime
 
 __all__ = ["AsyncSavedTensors", "BudgetedSavedTensors", "storage_key"]

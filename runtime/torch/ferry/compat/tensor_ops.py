@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from ferry import _residency
+from ferry._residency import moves
 from ferry.compat._runtimes import existing_runtimes, runtime
 
 __all__ = [
@@ -44,23 +44,23 @@ def replace_buffer(module: torch.nn.Module, key: str, new_value: torch.Tensor | 
 def zero_param(module: torch.nn.Module, key: str) -> None:
     """Replaces a parameter, if there is one, by one of no elements."""
     if (old := module._parameters.get(key)) is not None:
-        replace_param(module, key, _residency.emptied(old))
+        replace_param(module, key, moves.emptied(old))
 
 
 def zero_buffer(module: torch.nn.Module, key: str) -> None:
     """Replaces a buffer, if there is one, by one of no elements."""
     if (old := module._buffers.get(key)) is not None:
-        replace_buffer(module, key, _residency.emptied(old))
+        replace_buffer(module, key, moves.emptied(old))
 
 
 def free_module_storage(module: torch.nn.Module) -> None:
     """As `Runtime.free`."""
-    for device in _residency.drop_weights(module):
+    for device in moves.drop_weights(module):
         if device.type in ("cpu", *_GPUS):
             runtime(device)
     # Any of them may have pinned the module.
     for each in existing_runtimes():
-        _residency.return_unused_memory(each._native)
+        moves.return_unused_memory(each._native)
 
 
 def move_module_to(
@@ -68,17 +68,17 @@ def move_module_to(
 ) -> None:
     """As `Runtime.move`. What comes to the CPU from a GPU lands in pinned memory."""
     target = torch.device(device)
-    tensors = _residency.tensors_of(module)
+    tensors = moves.tensors_of(module)
     gpu = next((tensor.device for tensor in tensors if tensor.device.type in _GPUS), None)
     if target.type in _GPUS:
         runtime(target).move(module, "device", non_blocking=non_blocking)
     elif target.type == "cpu" and gpu is not None:
-        _residency.move(runtime(gpu)._native, gpu, tensors, "pinned", non_blocking, leave_cpu=True)
+        moves.move(runtime(gpu)._native, gpu, tensors, "pinned", non_blocking, leave_cpu=True)
     else:
-        _residency.relocate(
+        moves.relocate(
             tensors,
             lambda storages: [storage.to(target) for storage in storages],
-            lambda tensor: _residency.to_device(tensor, target),
+            lambda tensor: moves.to_device(tensor, target),
         )
 
 

@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch.nn.parameter import is_lazy
 
-from ferry import _C, _weights
+from ferry import _C
+from ferry._residency import weights
 from ferry.errors import InvalidArgumentError
 
 # In the order of FerrySpace.
@@ -21,7 +22,7 @@ _CopyStorages: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    return _weights.unique(slot.tensor for slot in _weights.slots(module))
+    return weights.unique(slot.tensor for slot in weights.slots(module))
 
 
 def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,25 +42,25 @@ def relocate(
             to move comes back at its address.
         copy_opaque: Copies a tensor that cannot be taken apart, or returns it.
     """
-    with _weights.untracked():
+    with weights.untracked():
         # Streamed weights are in pinned memory, and reach the device by themselves.
-        tensors = [tensor for tensor in tensors if not _weights.is_streamed(tensor)]
+        tensors = [tensor for tensor in tensors if not weights.is_streamed(tensor)]
         # A lazy tensor has only an empty placeholder, whose device it will be made on.
         lazy = [(tensor, tensor.data) for tensor in tensors if is_lazy(tensor)]
-        pairs = [(tensor, _weights.grad_of(tensor)) for tensor in tensors if not is_lazy(tensor)]
+        pairs = [(tensor, weights.grad_of(tensor)) for tensor in tensors if not is_lazy(tensor)]
         pairs += [(placeholder, None) for _, placeholder in lazy]
         sources = {
             leaf.untyped_storage()._cdata: _whole_storage(leaf)
             for pair in pairs
             for tensor in pair
             if tensor is not None
-            for leaf in _weights.leaves(tensor)
-            if _weights.is_dense(leaf)
+            for leaf in weights.leaves(tensor)
+            if weights.is_dense(leaf)
         }
         copies = dict(zip(sources, copy_storages(list(sources.values())), strict=True))
 
         def copy(leaf: torch.Tensor) -> torch.Tensor:
-            if not _weights.is_dense(leaf):
+            if not weights.is_dense(leaf):
                 return copy_opaque(leaf)
             key = leaf.untyped_storage()._cdata
             new, old = copies[key], sources[key]
@@ -69,9 +70,9 @@ def relocate(
             view = torch.empty(0, dtype=leaf.dtype, device=new.device)
             return view.set_(new.untyped_storage(), offset, leaf.shape, leaf.stride())
 
-        _weights.assign(
+        weights.assign(
             [
-                (t, _weights.rebuild(t, copy), None if g is None else _weights.rebuild(g, copy))
+                (t, weights.rebuild(t, copy), None if g is None else weights.rebuild(g, copy))
                 for t, g in pairs
             ]
         )
@@ -91,7 +92,7 @@ def move(
     if to not in _SPACES:
         raise InvalidArgumentError(f"the destination {to!r} is not one of {_SPACES}")
     tensors = list(tensors)
-    if to == "pageable" and any(map(_weights.is_streamed, tensors)):
+    if to == "pageable" and any(map(weights.is_streamed, tensors)):
         raise InvalidArgumentError("streamed weights stay pinned; close their streamer first")
     target = device if to == "device" else torch.device("cpu")
 
@@ -100,9 +101,9 @@ def move(
 
     def copy_storages(storages: list[torch.Tensor]) -> list[torch.Tensor]:
         ours = list(filter(is_ours, storages))
-        weights = _C.Weights(runtime, ours, True)
-        weights.move(_SPACES.index(to), not non_blocking)
-        moved = map(weights.get, range(len(ours)))
+        homes = _C.Weights(runtime, ours, True)
+        homes.move(_SPACES.index(to), not non_blocking)
+        moved = map(homes.get, range(len(ours)))
         return [next(moved) if is_ours(each) else each.to(target) for each in storages]
 
     relocate(tensors, copy_storages, lambda tensor: to_device(tensor, target))
@@ -114,9 +115,9 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def pin(runtime: _C.Runtime, module: torch.nn.Module) -> None:
     def copy_storages(storages: list[torch.Tensor]) -> list[torch.Tensor]:
-        weights = _C.Weights(runtime, [each for each in storages if each.is_cpu], False)
-        weights.pin()
-        pinned = map(weights.get, range(len(storages)))
+        homes = _C.Weights(runtime, [each for each in storages if each.is_cpu], False)
+        homes.pin()
+        pinned = map(homes.get, range(len(storages)))
         return [next(pinned) if each.is_cpu else each for each in storages]
 
     def skip(tensor: torch.Tensor) -> torch.Tensor:
@@ -141,7 +142,7 @@ def emptied(tensor: torch.Tensor) -> torch.Tensor:
 
 def drop_weights(module: torch.nn.Module) -> set[torch.device]:
     """Empties every slot, and returns where the weights were."""
-    slots = _weights.slots(module)
+    slots = weights.slots(module)
     empties = {id(slot.tensor): emptied(slot.tensor) for slot in slots}
     for slot in slots:
         slot.table[slot.key] = empties[id(slot.tensor)]
@@ -158,7 +159,7 @@ def return_unused_memory(runtime: _C.Runtime) -> None:
 
 def record_stream(runtime: _C.Runtime, module: torch.nn.Module, stream: torch.cuda.Stream) -> None:
     for tensor in tensors_of(module):
-        for leaf in _weights.leaves(tensor):
+        for leaf in weights.leaves(tensor):
             if leaf.is_cpu:
                 _C.record_pooled(runtime, leaf, stream.cuda_stream)
             elif _C.is_plain(leaf):

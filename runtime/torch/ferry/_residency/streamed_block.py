@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ferry import _C, _tree, _weights
+from ferry import _C, _tree
+from ferry._residency import weights
 from ferry.errors import Error
 
 _HOOK_TABLES = (
@@ -69,10 +70,10 @@ class StreamedBlock:
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self._streamed = {
             slot.name: slot.tensor
-            for slot in _weights.slots(module)
-            if _weights.is_streamed(slot.tensor)
+            for slot in weights.slots(module)
+            if weights.is_streamed(slot.tensor)
         }
-        self._composites = {n: t for n, t in self._streamed.items() if _weights.wrappers(t)}
+        self._composites = {n: t for n, t in self._streamed.items() if weights.wrappers(t)}
         self._note_contents()
 
     def attach(self) -> None:
@@ -106,7 +107,7 @@ class StreamedBlock:
         ):
             return
         known = set(map(id, self._contents))
-        for name, _, _, tensor in _weights.slots(self._module):
+        for name, _, _, tensor in weights.slots(self._module):
             if id(tensor) in known or tensor.device == self._device:
                 continue
             # A model may keep a buffer of its own on the CPU.
@@ -158,13 +159,13 @@ class StreamedBlock:
         for name, tensor in self._streamed.items():
             value = state.get(prefix + name)
             if isinstance(value, torch.Tensor) and value is not tensor:
-                state[prefix + name] = _weights.rebuild(value, on_host)
+                state[prefix + name] = weights.rebuild(value, on_host)
 
     def _apply(self, function: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
         """Leaves out the streamed weights when a conversion only moves them to the device."""
 
         def convert(tensor: torch.Tensor) -> Any:
-            if _weights.is_streamed(tensor):
+            if weights.is_streamed(tensor):
                 probe = torch.empty([0] * max(tensor.dim(), 1), dtype=tensor.dtype, device="cpu")
                 result = function(probe)
                 moved = result.device == self._device and not result.is_cpu
@@ -173,7 +174,7 @@ class StreamedBlock:
             return function(tensor)
 
         # Module._apply swaps a composite for another even if it has not changed.
-        hidden = [s for s in _weights.slots(self._module) if _weights.wrappers(s.tensor)]
+        hidden = [s for s in weights.slots(self._module) if weights.wrappers(s.tensor)]
         hidden = [slot for slot in hidden if convert(slot.tensor) is slot.tensor]
         try:
             for slot in hidden:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ferry import _C
-from ferry._slots import Slot, mark_overwritten, require_field
+from ferry._staging.slots import Slot, mark_overwritten, require_field
 from ferry.errors import InvalidArgumentError
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 import torch
 
-from ferry import _C, _residency, _streamed_block, _weights
-from ferry._streamed_block import StreamedBlock
-from ferry._streamed_steps import StreamedSteps
+from ferry import _C
+from ferry._residency import moves, streamed_block, weights
+from ferry._residency.streamed_block import StreamedBlock
+from ferry._residency.streamed_steps import StreamedSteps
 from ferry.errors import InvalidArgumentError
 
 # Buffers up to this size stay on the device.
@@ -19,12 +20,12 @@ _SMALL_BUFFER_BYTES = 1 << 20
 def _small_buffers(blocks: list[torch.nn.Module]) -> list[torch.Tensor]:
     """Forward often updates these, and a write-back would stall it. Views of parameters stream."""
     params = [param for block in blocks for param in block.parameters()]
-    streamed = {param.untyped_storage()._cdata for param in params if _weights.is_dense(param)}
+    streamed = {param.untyped_storage()._cdata for param in params if weights.is_dense(param)}
     return [
         buffer
         for block in blocks
         for buffer in block.buffers()
-        if _weights.is_dense(buffer)
+        if weights.is_dense(buffer)
         and buffer.untyped_storage().nbytes() <= _SMALL_BUFFER_BYTES
         and buffer.untyped_storage()._cdata not in streamed
     ]
@@ -42,7 +43,7 @@ def _kept(
     for module in model.modules() if model is not None else ():
         if module not in inside:
             kept += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    return _weights.unique(kept)
+    return weights.unique(kept)
 
 
 def _check_blocks(blocks: list[torch.nn.Module]) -> None:
@@ -53,9 +54,9 @@ def _check_blocks(blocks: list[torch.nn.Module]) -> None:
                 f"block {index} is a {type(block).__name__}, which is never called; "
                 "list the modules in it"
             )
-        tensors = _residency.tensors_of(block)
-        if any(map(_streamed_block.is_attached, block.modules())) or any(
-            map(_weights.is_streamed, tensors)
+        tensors = moves.tensors_of(block)
+        if any(map(streamed_block.is_attached, block.modules())) or any(
+            map(weights.is_streamed, tensors)
         ):
             raise InvalidArgumentError(f"block {index} is streamed already; close its streamer")
         if any(inner in listed for inner in block.modules() if inner is not block):
@@ -73,26 +74,26 @@ def _collect(
     members = []
     for index, block in enumerate(blocks):
         own = []
-        for slot_name, _, _, tensor in _weights.slots(block):
+        for slot_name, _, _, tensor in weights.slots(block):
             if id(tensor) in kept:
                 continue
-            name, leaves = f"{index}.{slot_name}", _weights.leaves(tensor)
-            if not all(map(_weights.is_dense, leaves)):
+            name, leaves = f"{index}.{slot_name}", weights.leaves(tensor)
+            if not all(map(weights.is_dense, leaves)):
                 raise InvalidArgumentError(
                     f'"{name}", a {type(tensor).__name__} on {tensor.device}, is '
                     "neither dense nor has __tensor_flatten__; load it, or put it in `keep`"
                 )
-            if _weights.grad_of(tensor) is not None:
+            if weights.grad_of(tensor) is not None:
                 raise InvalidArgumentError(
                     f'"{name}" has a gradient; call zero_grad() before streaming it'
                 )
-            _weights.check_not_flat(tensor)
+            weights.check_not_flat(tensor)
             for leaf in leaves:
                 if positions.setdefault(id(leaf), len(specs)) == len(specs):
                     specs.append((name, leaf, []))
                 own.append(positions[id(leaf)])
             if leaves:
-                specs[positions[id(leaves[0])]][2].extend(_weights.wrappers(tensor))
+                specs[positions[id(leaves[0])]][2].extend(weights.wrappers(tensor))
         members.append(list(dict.fromkeys(own)))
     return specs, members
 
@@ -128,13 +129,13 @@ class WeightStreamer:
         self._weights = [tensor for _, tensor, _ in specs]
         self._indices = {module: index for index, module in enumerate(modules)}
         budget = "" if device_budget is None else str(device_budget)
-        with _weights.untracked():
+        with weights.untracked():
             for module in modules:
-                for tensor in _residency.tensors_of(module):
-                    _weights.give_version_counter(tensor)
-            weights = _C.Weights(runtime, self._weights, True)
-            self._native = _C.Streamer(weights, specs, members, budget)
-            _residency.move(runtime, device, self._kept, "device", non_blocking=False)
+                for tensor in moves.tensors_of(module):
+                    weights.give_version_counter(tensor)
+            homes = _C.Weights(runtime, self._weights, True)
+            self._native = _C.Streamer(homes, specs, members, budget)
+            moves.move(runtime, device, self._kept, "device", non_blocking=False)
         self.num_slots, self.device_bytes = self._native.sizes()
         self._steps = StreamedSteps(self._native, device, self._weights, members)
         self._blocks: list[StreamedBlock] = []
@@ -187,20 +188,20 @@ class WeightStreamer:
 
     def _kept_leaves(self) -> list[torch.Tensor]:
         """What `Runtime.saved_tensors` should leave alone, beside the streamed weights."""
-        leaves = [leaf for tensor in self._kept for leaf in _weights.leaves(tensor)]
-        return list(filter(_weights.is_dense, leaves))
+        leaves = [leaf for tensor in self._kept for leaf in weights.leaves(tensor)]
+        return list(filter(weights.is_dense, leaves))
 
     def close(self) -> None:
         """Removes the hooks and frees the slots. The weights, and gradients, stay on the CPU."""
         self._native.close()
         for part in (self._steps, *self._blocks):
             part.detach()
-        with _weights.untracked():
-            _weights.assign(
+        with weights.untracked():
+            weights.assign(
                 (
                     tensor,
                     tensor.cpu(),
-                    None if (grad := _weights.grad_of(tensor)) is None else grad.cpu(),
+                    None if (grad := weights.grad_of(tensor)) is None else grad.cpu(),
                 )
                 for tensor in self._weights
             )

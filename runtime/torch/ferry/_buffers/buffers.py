@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ferry import _C
-from ferry._flat_buffers import ParamAndGradBuffer, Params
+from ferry._buffers.flat_buffers import ParamAndGradBuffer, Params
 from ferry.errors import InvalidArgumentError
 
 # A reset moves its views' version counters here, which autograd notices.

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from ferry import _C
-from ferry._slots import Slot, mark_overwritten
-from ferry._staging import Field, Staging
-from ferry._tokens import Files, TokenSource
+from ferry._loader.token_source import Files, TokenSource
+from ferry._staging.slots import Slot, mark_overwritten
+from ferry._staging.staging import Field, Staging
 from ferry.errors import Error, InvalidArgumentError
 
 if TYPE_CHECKING:

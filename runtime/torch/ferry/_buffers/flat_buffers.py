@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 import torch
 
-from ferry import _C, _weights
+from ferry import _C
+from ferry._residency import weights
 from ferry.errors import InvalidArgumentError
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -101,7 +102,7 @@ class ParamAndGradBuffer:
                     grad.copy_(param.grad.to_dense())
         for param, (view, bucket), grad in zip(self.params, views, self._main_grads, strict=True):
             param.data = view
-            _weights.mark_flat(param)
+            weights.mark_flat(param)
             param.main_grad = grad  # type: ignore[attr-defined]
             hook = functools.partial(_gather, grad)
             param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from ferry import _C, _host_time
-from ferry._batch_upload import Upload
+from ferry._staging.batch_upload import Upload
 from ferry.errors import Error, InvalidArgumentError
 
 _Batch = TypeVar("_Batch")

@@ -1,0 +1,1 @@
+"""Preallocated memory buffers, and flat parameter and gradient buffers."""

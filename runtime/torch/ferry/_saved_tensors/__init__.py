@@ -1,0 +1,1 @@
+"""Activation offloading, compression and recompute."""
