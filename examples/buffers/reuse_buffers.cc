@@ -1,4 +1,5 @@
-// Takes a step's tensors from one buffer, and keeps gradients in flat buckets.
+// Allocates a step's tensors from one preallocated buffer, and keeps gradients
+// in flat buckets as Megatron-LM does.
 
 #include <cstdio>
 #include <vector>

@@ -25,7 +25,7 @@ int main(void) {
   Check(FerryRuntimeCreate(config, strlen(config), "auto", NULL, &runtime));
   Check(FerryStreamCreate(runtime, &stream));
 
-  // A batch goes to the device.
+  // Upload a batch.
   const int32_t tokens[] = {3, 1, 4, 1};
   const int64_t shape[] = {4};
   const FerryFieldSpec spec = {"tokens", FERRY_INT32, 4};
@@ -35,7 +35,7 @@ int main(void) {
   Check(FerryStagingCreate(runtime, &spec, 1, 0, &staging));
   Check(FerryStagingUpload(staging, &field, 1, stream, NULL, 0, &batch));
 
-  // It is saved, which at this budget sends it to the host, and restored.
+  // Save it, which offloads it at this budget, and then restore it.
   FerrySavedTensors* policy = NULL;
   FerrySaved* saved = NULL;
   FerryTensor* restored = NULL;
@@ -46,7 +46,7 @@ int main(void) {
   Check(FerrySavedTensorsSettle(policy, stream));
   Check(FerrySavedUnpack(saved, stream, &restored));
 
-  // It is read back.
+  // Read it back to the host.
   const FerryTensor* tensors[] = {restored};
   const FerryValues values = {tensors, 1, {NULL, NULL, NULL}};
   FerryFuture* future = NULL;

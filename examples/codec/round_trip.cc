@@ -1,4 +1,4 @@
-// Codes a tensor on the device, and decodes it again.
+// Compresses a tensor on the device, and decompresses it again.
 
 #include <bit>
 #include <cmath>
@@ -37,7 +37,7 @@ absl::Status Run() {
   FERRY_RETURN_IF_ERROR(
       engine->CopyFromHost(tensor, values.data(), size, *stream));
 
-  // From the second step on, reserve the last step's coded size instead.
+  // From the second step on, reserve the last step's compressed size instead.
   const size_t capacity = ferry::GuessCodedSize(dtype, size);
   FERRY_ASSIGN_OR_RETURN(const ferry::Storage primary,
                          engine->allocator().Allocate(capacity, *stream));
@@ -51,13 +51,13 @@ absl::Status Run() {
   FERRY_RETURN_IF_ERROR(stream->Fill(tensor.data(), 0, size));
   FERRY_RETURN_IF_ERROR(ferry::Codec::Decode(plain, primary, spill, *stream));
 
-  // This blocks, so the coded size is there too when it returns.
+  // This blocks, so the compressed size is also ready when it returns.
   std::vector<uint16_t> decoded(kCount);
   FERRY_RETURN_IF_ERROR(
       engine->CopyToHost(decoded.data(), size, tensor, *stream));
   FERRY_ASSIGN_OR_RETURN(const size_t coded,
                          ferry::Codec::ReadCodedSize(spill));
-  std::printf("%zu bytes coded in %zu\n", size, coded);
+  std::printf("%zu bytes compressed to %zu\n", size, coded);
   return decoded == values ? absl::OkStatus()
                            : absl::DataLossError("the values differ");
 }

@@ -131,7 +131,8 @@ absl::Status Train(cudaStream_t own_stream, float* own_x, float* own_gradient) {
   return absl::OkStatus();
 }
 
-// What the program owns outlives all that Ferry made of it.
+// The program's stream and memory must outlive the Ferry objects that wrap
+// them.
 absl::Status Run() {
   cudaStream_t stream = nullptr;
   float* x = nullptr;

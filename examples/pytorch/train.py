@@ -1,4 +1,4 @@
-"""Trains a small model with its batches, saved tensors and losses going through Ferry.
+"""Trains a small model with batch prefetching, activation offloading and delayed logging.
 
 python examples/pytorch/train.py
 torchrun --standalone --nproc-per-node=2 examples/pytorch/train.py
@@ -18,7 +18,7 @@ CONFIG = 'saved_tensors { device_budget: "2MiB" compression: LOSSLESS }'
 def make_model(width: int = 256) -> nn.Module:
     layers: list[nn.Module] = [nn.Linear(16, width)]
     for _ in range(4):
-        # Norms and activations are cheaper to compute again than to keep or to move.
+        # Norms and activations are cheaper to recompute than to keep or offload.
         cheap = ferry.recompute(nn.Sequential(nn.LayerNorm(width), nn.GELU()))
         layers += [cheap, nn.Linear(width, width)]
     return nn.Sequential(*layers, nn.Linear(width, 1))

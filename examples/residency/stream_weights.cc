@@ -1,4 +1,5 @@
-// Passes eight layers through two device slots, and changes each on the way.
+// Streams the weights of eight layers through two device slots, and updates
+// each layer while it is on the device.
 
 #include <cstddef>
 #include <cstdint>

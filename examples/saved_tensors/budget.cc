@@ -1,4 +1,5 @@
-// Saves eight activations within a budget of two, and gets them back.
+// Saves eight activations with device memory for only two, so that the rest are
+// offloaded, and then restores them.
 
 #include <cstdint>
 #include <cstdio>
@@ -21,7 +22,7 @@ absl::Status Run() {
   FERRY_ASSIGN_OR_RETURN(const auto policy,
                          ferry::SavedTensors::Create(*engine, options));
 
-  // Forward: pack each activation, and let go of it.
+  // Forward: pack each activation, then drop your own reference to it.
   std::vector<ferry::SavedTensor> tape;
   for (uint8_t layer = 0; layer < 8; ++layer) {
     FERRY_ASSIGN_OR_RETURN(const ferry::Tensor x,
@@ -31,7 +32,7 @@ absl::Status Run() {
     FERRY_ASSIGN_OR_RETURN(tape.emplace_back(), policy->Pack(x, *stream));
   }
 
-  // Backward: unpack each, use it, and drop its handle.
+  // Backward: unpack each one, use it, and drop its handle.
   std::vector<uint8_t> host(ferry::kMiB);
   for (; !tape.empty(); tape.pop_back()) {
     FERRY_ASSIGN_OR_RETURN(const ferry::Tensor x,

@@ -1,4 +1,4 @@
-// Saves a GELU's result as a recipe, and gets the same bits back. It runs on
+// Recomputes a GELU's output in backward instead of keeping it. This runs on
 // the `host` back end; on a GPU, Gelu would launch the trainer's own kernel.
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// A test of a trainer's own streams, with no GPU.
+// Finds a missing wait between a trainer's own streams, without a GPU.
 
 #include <cstddef>
 #include <cstdint>
@@ -16,7 +16,7 @@ namespace {
 
 using ferry::Access;
 
-// Where the trainer launches a CUDA kernel, it says what the kernel touches.
+// In place of a CUDA launch, declare the bytes that the kernel touches.
 absl::Status Scale(const ferry::Tensor& x, float by, ferry::Stream& stream) {
   return stream.LaunchHostKernel(
       "scale", {Access::Write(x.data(), x.nbytes())},

@@ -1,4 +1,5 @@
-// Sends batches to the device: copied in, and filled in place.
+// Uploads one batch by copying it into a pinned slot, and another by filling
+// the slot in place.
 
 #include <cstdint>
 #include <cstdio>

@@ -17,7 +17,7 @@
 namespace ferry::trainer {
 namespace {
 
-// The build puts it beside the program.
+// The build puts the default training text beside the executable.
 absl::StatusOr<std::string> FindRepositoryText() {
   std::error_code error;
   const std::filesystem::path path =
@@ -55,7 +55,8 @@ absl::StatusOr<std::shared_ptr<const TokenSource>> OpenData(
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<const TokenSource> source,
                          TokenSource::Open(patterns, reading));
 
-  // With a vocabulary given, this still finds a wrong one before training.
+  // If --vocab_size was given, this read catches one that is too small before
+  // training starts.
   FERRY_ASSIGN_OR_RETURN(const int32_t largest, LargestEarlyToken(*source));
   if (options.vocabulary.has_value()) return source;
   reading.vocab_size = RoundUp(largest + 1, 256);

@@ -15,10 +15,10 @@ namespace ferry::trainer {
 inline constexpr int64_t kMaxVocabulary = 1 << 20;
 
 struct DataOptions {
-  // Files, globs or Megatron prefixes. None: the repository's own text.
+  // Files, globs or Megatron-LM prefixes. If empty, the repository's own text.
   std::vector<std::string> patterns;
   TokenFormat format = TokenFormat::kAuto;
-  // Unset: the least multiple of 256 that holds the first 16M tokens.
+  // If unset, the smallest multiple of 256 that covers the first 16M tokens.
   std::optional<int64_t> vocabulary;
 };
 

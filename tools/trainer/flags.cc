@@ -20,7 +20,7 @@
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/tools/trainer/graph.h"
 
-// kHelp describes them.
+// The flags are described in kHelp below.
 ABSL_FLAG(std::optional<std::string>, data, std::nullopt, "");
 ABSL_FLAG(std::string, format, "auto", "");
 ABSL_FLAG(bool, shuffle, true, "");
@@ -48,18 +48,18 @@ constexpr const char* kHelp = R"(Usage: trainer [FLAG]...
 Trains a GPT with Ferry. With no flags it trains a tiny one on the repository's
 own text. Ctrl-C stops it early, and still writes the report.
 
-  --data=FILE...     Token files, globs or Megatron prefixes; or plain text
+  --data=FILE...     Token files, globs, Megatron-LM prefixes or plain text
   --format=NAME      auto (default), llmc, raw16, raw32, npy, megatron or text
-  --noshuffle        Take the sequences in the files' order
+  --noshuffle        Read the sequences in file order
   --config=FILE      A ferry.RuntimeConfig, as text, JSON or binary
   --device=NAME      auto (default), cuda, cuda:N or host
   --steps=N          How many steps to train (default 300)
   --report=FILE      Write every loss and Ferry's statistics there, as JSON
   --recompute        Let Ferry recompute norms and GELU instead of saving them
-  --cuda_graph       Capture the step once and replay it
-  --seed=N           Of the weights and the shuffle (default 1)
+  --cuda_graph       Capture the step as a CUDA graph and replay it
+  --seed=N           Seed for the weights and the shuffle (default 1)
 
-  --model=NAME       The defaults of the rest:  tiny (default)  gpt2-small
+  --model=NAME       Sets the defaults below:   tiny (default)  gpt2-small
   --layers=N                                    2               12
   --width=N                                     96              768
   --heads=N                                     4               12
@@ -160,7 +160,7 @@ absl::Status CheckHasValue(absl::string_view word, const char* next) {
   const bool empty =
       absl::ConsumeSuffix(&word, "=") || (next != nullptr && *next == '\0');
   const absl::CommandLineFlag* flag = absl::FindCommandLineFlag(word);
-  // Where the type is a plain string, an empty one is seen for what it is.
+  // Abseil does report an empty value for a flag that is a plain string.
   if (!empty || flag == nullptr || flag->IsOfType<std::string>() ||
       flag->IsOfType<bool>()) {
     return absl::OkStatus();

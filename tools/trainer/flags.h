@@ -11,14 +11,14 @@ namespace ferry::trainer {
 
 struct Flags {
   DataOptions data;
-  // Its vocabulary is for the caller to take from the data.
+  // The caller must set the model's vocabulary size from the data.
   TrainOptions train;
   std::string config;
   std::string device;
   std::string report;
 };
 
-// Ends the program after --help, and at a flag that it cannot read.
+// Exits the program after --help, or if a flag cannot be parsed.
 absl::StatusOr<Flags> ParseFlags(int argc, char** argv);
 
 }  // namespace ferry::trainer

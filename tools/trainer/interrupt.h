@@ -3,11 +3,11 @@
 
 namespace ferry::trainer {
 
-// From now on SIGINT and SIGTERM are only noted. Another one, a second or more
-// after the first, ends the program at once.
+// Makes SIGINT and SIGTERM set a flag instead of ending the program. Another
+// signal, a second or more after the first, ends it at once.
 void CatchInterrupts();
 
-// The signal that was noted, or 0.
+// The signal that was received, or 0.
 int CaughtSignal();
 
 }  // namespace ferry::trainer

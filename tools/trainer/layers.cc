@@ -24,8 +24,8 @@ absl::StatusOr<Tensor> Take(Context& context, SavedTensor& saved) {
   return SavedTensors::Unpack(std::exchange(saved, {}), context.ops.stream());
 }
 
-// Tells the policy that `y` is `function(inputs)`, so that it may keep the
-// inputs in place of y.
+// Declares `y` to be `function(inputs)`, so that Ferry may keep the inputs and
+// recompute y in backward.
 template <typename Function>
 absl::StatusOr<Activation> Recomputable(Context& context, Tensor y,
                                         absl::Span<const Savable> inputs,
@@ -75,7 +75,8 @@ absl::StatusOr<Tensor> Linear::Forward(Activation x, const Tensor& skip) {
   return y;
 }
 
-// Work that needs no saved tensor comes first, and so overlaps its fetch.
+// Work that needs no saved tensor comes first, so that it overlaps the
+// prefetch.
 absl::StatusOr<Tensor> Linear::Backward(Tensor dy) {
   Ops& ops = context_.ops;
   FERRY_RETURN_IF_ERROR(ops.AddMatmul(bias_.gradient, context_.ones, dy));

@@ -1,7 +1,7 @@
-// The layers of a GPT. A layer lives for one step: Forward saves through
-// Ferry's policy what Backward will need, and Backward uses it up.
+// The layers of a GPT. A layer lives for one step: Forward packs the
+// activations that Backward needs, and Backward unpacks and releases them.
 //
-// The policy can free only what nobody else holds. So activations are passed by
+// Ferry can free only what nobody else holds, so activations are passed by
 // value and moved, and each saved tensor is dropped as it is unpacked.
 
 #ifndef FERRY_TOOLS_TRAINER_LAYERS_H_
@@ -26,7 +26,7 @@ struct Parameter {
 struct Context {
   Ops& ops;
   SavedTensors& policy;
-  // Whether norms and GELU tell the policy how to compute their results again.
+  // Whether norms and GELU declare recompute functions.
   bool recompute;
   // A 1 for each token. Multiplying by it sums a matrix's rows.
   const Tensor& ones;

@@ -35,12 +35,13 @@ absl::Status ReturnToUsersFolder() {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot enter ", folder));
 }
 
-// A GPU refuses memory that it does not have. The host promises it, and kills
-// whoever uses it.
+// A GPU allocation fails cleanly, but Linux overcommits host memory and then
+// kills the process, so check up front that the model fits.
 absl::Status CheckFitsOnHost(const Device& device, const ModelOptions& model) {
   if (device.kind() != DeviceKind::kHost) return absl::OkStatus();
-  // At the least: a weight, its gradient and the optimizer's three values; and
-  // for each token its logits and what cannot be recomputed.
+  // This lower bound counts each weight, its gradient and three optimizer
+  // values, plus each token's logits and the activations that cannot be
+  // recomputed.
   const size_t per_token =
       model.vocabulary +
       model.layers * (10 * model.width + model.heads * model.length);

@@ -120,7 +120,8 @@ std::vector<float> InitialValues(const ModelOptions& options, size_t index,
                             absl::EndsWith(spec.name, ".gain") ? 1 : 0);
   if (spec.shape.size() == 1) return values;
 
-  // Uniform, with GPT-2's deviation. What adds to the residual starts smaller.
+  // Weights are uniform with GPT-2's standard deviation, which is smaller for
+  // projections into the residual stream.
   double bound = 0.02 * std::sqrt(3.0);
   if (absl::EndsWith(spec.name, "_out.matrix")) {
     bound /= std::sqrt(2.0 * static_cast<double>(options.layers));
@@ -190,7 +191,7 @@ absl::Status Model::ComputeGradients(const Tensor& inputs,
     FERRY_ASSIGN_OR_RETURN(x, unembed.Forward(std::move(normed)));
   }
 
-  // From here on x is the gradient of what it was.
+  // From here on, x holds the gradient instead of the activation.
   FERRY_RETURN_IF_ERROR(ops_->CrossEntropy(loss_, x, targets));
   FERRY_RETURN_IF_ERROR(buffers_->grads().Zero(ops_->stream()));
   FERRY_ASSIGN_OR_RETURN(x, unembed.Backward(std::move(x)));

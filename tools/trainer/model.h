@@ -25,11 +25,11 @@ struct ModelOptions {
   int64_t vocabulary = 256;
   int64_t length = 64;  // Tokens in a sequence.
   int64_t batch = 8;    // Sequences in a step.
-  // Whether the policy may recompute the results of norms and GELU.
+  // Whether Ferry may recompute the results of norms and GELU.
   bool recompute = false;
 };
 
-// The name and shape of each parameter, and their elements in all.
+// The name and shape of each parameter, and their total number of elements.
 std::vector<ParamSpec> ParameterSpecs(const ModelOptions& options);
 size_t CountWeights(absl::Span<const ParamSpec> specs);
 

@@ -15,7 +15,7 @@
 
 namespace ferry::trainer {
 
-// A factor of a matrix product, which only refers to its tensor.
+// An operand of a matrix product. It does not own its tensor.
 struct Factor {
   Factor(const Tensor& tensor) : tensor(tensor) {}  // NOLINT(*-explicit-*)
 

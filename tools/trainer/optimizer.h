@@ -31,7 +31,7 @@ class Optimizer {
   // Queues an update from the model's gradients. Does not block.
   absl::Status Update();
 
-  // Of the last update, before clipping.
+  // The gradient norm of the last update, before clipping.
   const Tensor& gradient_norm() const { return gradient_norm_; }
 
  private:

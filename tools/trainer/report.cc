@@ -30,7 +30,7 @@ uint64_t ResidentBytes() {
   return resident_pages * sysconf(_SC_PAGESIZE);
 }
 
-// With every digit. JSON has no NaN.
+// Prints full precision. JSON has no NaN or infinity, so those become null.
 std::string JsonNumbers(const std::vector<double>& numbers) {
   return absl::StrJoin(numbers, ", ", [](std::string* out, double number) {
     *out += std::isfinite(number) ? absl::StrFormat("%.17g", number) : "null";

@@ -15,7 +15,8 @@ namespace ferry::trainer {
 // What a run tells its user: progress, a closing summary and a JSON file.
 class Report {
  public:
-  // Makes the missing folders, so that a long run does not end in an error.
+  // Creates missing folders up front, so that a long run does not fail at its
+  // end.
   static absl::Status CheckWritable(const std::string& path);
 
   // `runtime` must outlive the report.

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains twice, with all of Ferry off and on, and checks the losses and the memory.
+"""Trains twice, with Ferry's features off and on, and checks the losses and the memory.
 
 Usage: soak.py TRAINER [TRAINER_FLAG]...
 """
@@ -26,7 +26,7 @@ FLAGS = [
 ]
 OFF = {"readback": {"lag": 0}, "loader": {"prefetch": 0}}
 TRACE_BYTES = 1 << 20
-# The report's own lists, a full trace buffer, and the C library's slack.
+# Resident memory may grow by the report's lists, the trace buffer and malloc's overhead.
 RESIDENT_SLACK = 8 << 20
 
 

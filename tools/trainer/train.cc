@@ -1,5 +1,5 @@
 // The training loop. The host only queues work: it never waits for the step
-// that it has just queued, so the device never runs dry.
+// that it has just queued, so the GPU always has work queued.
 
 #include "ferry/tools/trainer/train.h"
 

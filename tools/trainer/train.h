@@ -19,9 +19,10 @@ struct TrainOptions {
   ModelOptions model;
   int64_t steps = 300;
   float learning_rate = 3e-3F;
-  uint64_t seed = 1;  // Of the weights and of the shuffle.
+  uint64_t seed = 1;  // Seeds the weights and the shuffle.
   bool shuffle = true;
-  // If set, as to CaptureCudaGraph, the step is captured once and replayed.
+  // If set, for example to CaptureCudaGraph, the step is captured once and
+  // replayed.
   std::function<absl::StatusOr<Work>(Stream&, const Work&)> capture;
 };
 
@@ -31,7 +32,7 @@ struct StepMetrics {
   double gradient_norm = 0;
 };
 
-// Unless `config` has fields of its own, the staging gets those of a batch.
+// Adds a token batch's staging fields, unless `config` already has fields.
 absl::StatusOr<std::unique_ptr<Runtime>> CreateRuntime(
     RuntimeOptions config, const ModelOptions& model,
     std::shared_ptr<Device> device);
