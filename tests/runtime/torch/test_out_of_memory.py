@@ -2,6 +2,7 @@
 
 import os
 import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -26,7 +27,10 @@ def overfill_a_buffer(rt):
 
 
 def overfill_the_device(rt):
-    rt.buffers.allocate("huge", 1 << 44, torch.float32)
+    # A failed malloc moves its thread to an arena that glibc does not trim, which would upset
+    # the tests that measure this process's memory.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(rt.buffers.allocate, "huge", 1 << 44, torch.float32).result()
 
 
 @pytest.mark.parametrize(
