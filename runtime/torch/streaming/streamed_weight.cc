@@ -101,6 +101,16 @@ bool StreamedWeight::ShowsDeviceFace() const {
   return tensor_.storage().is_alias_of(device_face_);
 }
 
+bool StreamedWeight::MayLoseGradientHooks() const {
+  if (!tensor_.requires_grad() || device_face_.device().is_cpu()) return false;
+  const auto node =
+      torch::autograd::impl::try_get_grad_accumulator(at::Tensor(tensor_));
+  if (node == nullptr) return false;
+  // The streamer itself adds pre-hooks to the device's accumulator.
+  return !node->post_hooks().empty() ||
+         (node->device().is_cpu() && !node->pre_hooks().empty());
+}
+
 void StreamedWeight::Turn(const at::TensorBase& view, bool to_device) const {
   const c10::Storage& from = to_device ? host_face() : device_face_;
   if (!view.storage().is_alias_of(from)) return;

@@ -52,6 +52,11 @@ class StreamedWeight {
   // Whether it has got another dtype or shape off the device.
   bool IsConvertedOnHost() const;
 
+  // Whether something has hooked the gradient accumulator, as
+  // DistributedDataParallel does. An accumulator belongs to one device, so
+  // turning the tensor may replace it and lose the hooks.
+  bool MayLoseGradientHooks() const;
+
   // Whether foreign memory can be copied home without anybody noticing, and the
   // call that does so. That one blocks, and the host must be free to write.
   bool CanComeHome() const;

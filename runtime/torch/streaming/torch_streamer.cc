@@ -261,7 +261,10 @@ void TorchStreamer::Turn(const at::TensorBase& view, size_t weight,
   const std::scoped_lock lock(mutex_);
   if (!open_) return;
   // A write by the host can be told apart only while the host face shows.
-  if (to_device) NoticeRawWrite(weight);
+  if (to_device) {
+    RequireNoLostHooks(weight);
+    NoticeRawWrite(weight);
+  }
   weights_[weight].faces.Turn(view, to_device);
 }
 
@@ -294,6 +297,15 @@ void TorchStreamer::RequireUnconverted(size_t block) const {
                     "close the streamer first, or give it to stream_weights "
                     "in `keep`");
   }
+}
+
+void TorchStreamer::RequireNoLostHooks(size_t index) const {
+  if (!weights_[index].faces.MayLoseGradientHooks()) return;
+  throw Error(FERRY_FAILED_PRECONDITION,
+              '"' + weights_[index].name +
+                  "\" is streamed, so DistributedDataParallel and other hooks "
+                  "on its gradient accumulator cannot work; freeze it, or give "
+                  "it to stream_weights in `keep`");
 }
 
 // Every weight shows the device until backward ends, because autograd and
@@ -357,6 +369,7 @@ void TorchStreamer::Settle() {
 }
 
 void TorchStreamer::Show(size_t index) {
+  RequireNoLostHooks(index);
   NoticeRawWrite(index);
   BringHome(index);
   weights_[index].faces.Show();

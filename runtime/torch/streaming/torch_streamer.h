@@ -125,6 +125,7 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
 
   void RequireOpen() const;
   void RequireUnconverted(size_t block) const;
+  void RequireNoLostHooks(size_t index) const;
   void StartBackward();
 
   // Brings the faces and the hold in line with the scopes.
