@@ -1,14 +1,17 @@
 #include "ferry/runtime/c_api/batches.h"
 
 #include <ATen/core/TensorBase.h>
+#include <c10/util/hash.h>
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -141,10 +144,11 @@ class Uploader {
 // Note [Reading beside the step]
 // A batch that is taken early is read while the trainer runs its step, and the
 // step may itself write to the source's tensors. So a batch that others can
-// reach is read before the step, until one step has left its versions alone,
-// and for good once a step has not. If a later step writes after all, the
-// upload is compared with the tensor, and refused if they differ. Where writes
-// leave no trace in a version, the batch is always read before the step.
+// reach is read before the step, until one step has left its versions and its
+// bytes alone, and for good once a step has not. If a later step raises a
+// version after all, the upload is compared with the tensor, and refused if
+// they differ. Where no write leaves a trace in a version, the batch is always
+// read before the step.
 class Upload {
  public:
   // Each of `targets` is a dense device tensor with the shape and the dtype of
@@ -207,6 +211,9 @@ class Upload {
     const bool may_write =
         !watched_.empty() && uploader_->steps_write_sources_.value_or(true);
     if (may_write || writes_are_unseen_) Read();
+    if (may_write && !uploader_->steps_write_sources_ && !hash_) {
+      hash_ = HashOfSources();
+    }
     step_ran_ = true;
   }
 
@@ -217,7 +224,8 @@ class Upload {
       const bool changed = std::ranges::any_of(
           watched_, [](const Watched& each) { return each.source->Changed(); });
       std::optional<bool>& writes = uploader_->steps_write_sources_;
-      writes = changed || writes.value_or(false);
+      writes = changed || writes.value_or(false) ||
+               (hash_ && hash_ != HashOfSources());
       if (changed && must_read_) torn_ = !MatchesSources();
     }
     Read();
@@ -280,6 +288,19 @@ class Upload {
     return consumer;
   }
 
+  // A write through `.data`, NumPy or a pointer shows only in the bytes.
+  size_t HashOfSources() const {
+    const py::gil_scoped_release release;
+    size_t hash = 0;
+    for (const Watched& each : watched_) {
+      const at::TensorBase& source = each.source->tensor();
+      const std::string_view bytes(
+          static_cast<const char*>(source.const_data_ptr()), source.nbytes());
+      hash = c10::hash_combine(hash, std::hash<std::string_view>()(bytes));
+    }
+    return hash;
+  }
+
   bool MatchesSources() {
     OrderCurrentStream();
     return std::ranges::all_of(watched_, [this](const Watched& each) {
@@ -296,6 +317,7 @@ class Upload {
   FerryStream* stream_;
   std::vector<Watched> watched_;
   Component<FerryUpload, FerryUploadDestroy> upload_;
+  std::optional<size_t> hash_;  // From before the first step.
   bool let_go_ = false;
   bool must_read_ = true;  // Whether the sources' holders have yet to wait.
   bool writes_are_unseen_ = false;

@@ -88,12 +88,14 @@ def test_close_lets_go_of_the_source(rt):
 @pytest.mark.parametrize("ahead", [0, 1, 3])
 @pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("step_writes", [False, True])
+@pytest.mark.parametrize("step_writes", [None, "tracked", "data", "numpy"])
 def test_a_source_and_the_step_may_overwrite_a_buffer(rt, ahead, pinned, size, step_writes):
     reused, seen = host_zeros(rt, size, pinned), []
     for batch in rt.batches((reused.fill_(i)[1:] for i in range(8)), ahead):
-        if step_writes:
-            reused.fill_(-1)
+        if step_writes == "numpy":
+            reused.numpy().fill(-1)
+        elif step_writes:
+            (reused.data if step_writes == "data" else reused).fill_(-1)
         delay(rt.device, 2)
         seen.append(batch.clone())
     assert numbers(seen) == list(range(8))
