@@ -1,5 +1,6 @@
 """Changes to a model while its weights are streamed. The oracle is a resident twin."""
 
+import contextlib
 import copy
 import io
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from helpers import delay
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from weight_fixtures import Block, run, same_gradients, same_weights, scaled_linear, stack, twins
 
 import ferry
@@ -201,19 +203,50 @@ def test_a_step_with_a_closure(rt, device, x):
     assert same_weights(model, plain)
 
 
-def test_a_step_by_block_shows_the_optimizer_each_parameter_once(rt, device, x):
+def test_a_step_by_block_shows_the_optimizer_each_parameter_once(rt, device, x, monkeypatch):
     model = stack(6)
     streamer = rt.stream_weights(model, Block.NBYTES)
     optimizer = torch.optim.SGD([{"params": block.parameters()} for block in model], 1e-4)
     groups, seen = list(optimizer.param_groups), []
-    optimizer.register_step_pre_hook(
-        lambda o, *_: seen.append([len(group["params"]) for group in o.param_groups])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    monkeypatch.setattr(
+        optimizer,
+        "_optimizer_step_code",
+        lambda: seen.append([len(group["params"]) for group in optimizer.param_groups]),
     )
     run(model, x)
     streamer.step(optimizer)
     assert seen == [[6]] * 6 + [[0] * 6]
     assert [id(group) for group in optimizer.param_groups] == [id(group) for group in groups]
     assert all(len(group["params"]) == 6 for group in groups)
+
+
+def clip(optimizer, *arguments):
+    nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 0.01)
+
+
+class ClippingSGD(torch.optim.SGD):
+    def step(self):
+        clip(self)
+        super().step()
+
+
+@pytest.mark.parametrize("kind", ["subclass", "patch", "hook", "global hook"])
+def test_an_optimizer_that_needs_every_gradient_is_not_split(rt, device, x, kind):
+    plain, model = twins(stack(3), device)
+    streamer = rt.stream_weights(model, Block.NBYTES)
+    for each in (plain, model):
+        optimizer = (ClippingSGD if kind == "subclass" else torch.optim.SGD)(each.parameters(), 0.1)
+        run(each, x)
+        with contextlib.ExitStack() as hooks:
+            if kind == "patch":
+                optimizer.step = lambda o=optimizer: (clip(o), torch.optim.SGD.step(o))
+            elif kind == "hook":
+                optimizer.register_step_pre_hook(clip)
+            elif kind == "global hook":
+                hooks.enter_context(register_optimizer_step_pre_hook(clip))
+            streamer.step(optimizer) if each is model else optimizer.step()
+    assert same_weights(model, plain)
 
 
 def test_moving_the_model_to_its_device_changes_nothing(rt, device, x):

@@ -82,7 +82,8 @@ class StreamedBlock:
         add(module.register_forward_pre_hook(_Hook(before), prepend=True))
         add(module.register_forward_hook(_Hook(after), always_call=True))
         add(module.register_state_dict_post_hook(_Hook(self._to_host)))  # type: ignore[no-untyped-call]
-        for name, function in zip(_METHODS, (self._apply, self._get_state), strict=True):
+        functions: list[Callable[..., Any]] = [self._apply, self._get_state]
+        for name, function in zip(_METHODS, functions, strict=True):
             vars(module)[name] = _Method(module, name, function)
 
     def detach(self) -> None:

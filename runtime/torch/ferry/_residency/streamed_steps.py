@@ -8,12 +8,23 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferry import _C
+
+# The optimizers that are known to update each parameter by itself.
+_SEPARABLE = frozenset(
+    getattr(torch.optim, name)
+    for name in (
+        *("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "Muon"),
+        *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
+    )
+)
 
 
 class StreamedSteps:
@@ -92,6 +103,17 @@ class StreamedSteps:
                 torch.Tensor, lambda t: t.to(self._device), [state[k] for k in keys]
             )
             state.update(zip(keys, move, strict=True))
+
+    def can_split(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether steps over one block each amount to one step. A global norm would not."""
+        hooks = {*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()}
+        patch = vars(optimizer).get("step")
+        return (
+            type(optimizer) in _SEPARABLE
+            and (patch is None or hasattr(patch, "_wrapped_by_lr_sched"))
+            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+            and all(getattr(hook, "__module__", None) == __name__ for hook in hooks)
+        )
 
     def by_block(self, optimizer: torch.optim.Optimizer) -> None:
         groups = optimizer.param_groups

@@ -145,8 +145,9 @@ class WeightStreamer:
                 StreamedBlock(self._native, device, i, module, self)
                 for i, module in enumerate(modules)
             ]
-            for part in (self._steps, *self._blocks):
-                part.attach()
+            self._steps.attach()
+            for block in self._blocks:
+                block.attach()
         except BaseException:
             self.close()
             raise
@@ -175,9 +176,10 @@ class WeightStreamer:
         """Calls `optimizer.step()` for one block after another, and then for the other parameters.
 
         Unlike a plain `optimizer.step()`, which updates the weights across PCIe, it updates them in
-        their slots. The optimizer must treat each parameter by itself, as SGD and Adam do.
+        their slots. An optimizer that is not PyTorch's own, or that has step hooks, may need all of
+        its parameters at once, so it takes one plain step.
         """
-        if self._native.closed():
+        if self._native.closed() or not self._steps.can_split(optimizer):
             optimizer.step()
         else:
             self._steps.by_block(optimizer)
@@ -194,8 +196,9 @@ class WeightStreamer:
     def close(self) -> None:
         """Removes the hooks and frees the slots. The weights, and gradients, stay on the CPU."""
         self._native.close()
-        for part in (self._steps, *self._blocks):
-            part.detach()
+        self._steps.detach()
+        for block in self._blocks:
+            block.detach()
         with weights.untracked():
             weights.assign(
                 (
