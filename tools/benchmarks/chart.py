@@ -15,10 +15,16 @@ from matplotlib.figure import Figure
 _STYLES = {
     "ferry": ("Ferry", "#56b4e9", "o"),
     "ferry+lossless": ("Ferry, compression", "#0072b2", "o"),
-    "ferry+marks": ("Ferry, cheap recompute", "#009e73", "o"),
-    "ferry+lossless+marks": ("Ferry, compression and cheap recompute", "#002b55", "o"),
-    "ferry+checkpoint+offload": ("Recomputing layers, inputs offloaded by Ferry", "#7b3294", "P"),
-    "recompute": ("Recomputing layers", "#d55e00", "s"),
+    "ferry+marks": ("Ferry, recompute functions", "#009e73", "o"),
+    "ferry+lossless+marks": ("Ferry, compression and recompute functions", "#002b55", "o"),
+    "ferry+checkpoint+offload": (
+        "Gradient checkpointing, inputs offloaded by Ferry",
+        "#7b3294",
+        "P",
+    ),
+    "recompute": ("Gradient checkpointing", "#d55e00", "s"),
+    "selective": ("Selective checkpointing", "#8c564b", "X"),
+    "compile": ("torch.compile, activation_memory_budget", "#009e73", "*"),
     "save_on_cpu": ("save_on_cpu", "#777777", "^"),
     "trl": ("TRL", "#cc79a7", "D"),
 }

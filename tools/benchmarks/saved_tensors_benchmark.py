@@ -33,6 +33,7 @@ DEFAULT_VARIANTS = [
     "ferry=0.65,0.47,0.12+lossless",
     "ferry=0.4,0.2+lossless+marks",
     "recompute=2,4,all",
+    "selective=1,2",
     "save_on_cpu",
 ]
 _BASELINE = Spec("none")
@@ -223,7 +224,8 @@ class Comparison:
             with noting_failure(result):
                 self.read_ferry(variant, result)
                 self.relate(result, results[variant.spec.baseline])
-                if self.args.check:
+                # Fused kernels round differently from eager ones.
+                if self.args.check and variant.spec.name != "compile":
                     baseline = made[variant.spec.baseline]
                     result.gradients_equal = self.gradients_equal(variant, baseline)
         # They would count towards the next group's peaks.

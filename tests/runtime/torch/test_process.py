@@ -139,6 +139,7 @@ def test_the_benchmark_measures_checks_and_draws(tmp_path):
         "ferry+checkpoint+offload",
         "ferry=0.25+varying",
         "recompute=2",
+        "selective=2",
         "save_on_cpu",
         "ferry.compat:BudgetedSavedTensors=0.5",
     ]
