@@ -1,5 +1,5 @@
-// What a file with no header of a token format appears to hold. Each function
-// takes the file's first bytes.
+// Tells what a file without a token format's header appears to hold. Each
+// function takes the file's first bytes.
 
 #ifndef FERRY_LOADER_FORMATS_CONTENT_GUESS_H_
 #define FERRY_LOADER_FORMATS_CONTENT_GUESS_H_
@@ -12,20 +12,14 @@
 
 namespace ferry::internal {
 
-bool IsGitLfsPointer(absl::string_view head);
-
-// For what starts like an archive or a table, its kind and the remedy, to
-// follow "it is". Otherwise nothing.
-absl::string_view GuessContainer(absl::string_view head);
-
-// UTF-8, or a one-byte Western encoding.
+// Whether the bytes are UTF-8, or text in a one-byte Western encoding.
 bool LooksLikeText(absl::string_view head);
 
-// What the bytes look like, with the remedy, if not like tokens of the raw
-// `format`. Any bytes can be tokens, so this is no ground for a refusal.
-// `vocab_size` is 0 if it is unknown.
-std::string DoubtAboutRaw(absl::string_view head, TokenFormat format,
-                          uint32_t vocab_size);
+// If the bytes do not look like tokens of `format`, says what they look like
+// and what to do. Any bytes can be raw tokens, so this never justifies refusing
+// a file. `vocab_size` is 0 if it is unknown.
+std::string GuessOtherContent(absl::string_view head, TokenFormat format,
+                              uint32_t vocab_size);
 
 }  // namespace ferry::internal
 

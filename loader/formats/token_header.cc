@@ -46,7 +46,8 @@ absl::Status HasOtherHeader(TokenFormat named, TokenFormat found) {
 
 absl::StatusOr<TokenFormat> ChooseFormat(absl::string_view head,
                                          TokenFormat named) {
-  if (IsGitLfsPointer(head)) {
+  if (head.size() < kKiB &&
+      absl::StartsWith(head, "version https://git-lfs.github.com/spec/")) {
     return absl::InvalidArgumentError(
         "it is a Git LFS pointer; run git lfs pull");
   }
@@ -55,10 +56,11 @@ absl::StatusOr<TokenFormat> ChooseFormat(absl::string_view head,
     if (named == TokenFormat::kAuto || named == *found) return *found;
     return HasOtherHeader(named, *found);
   }
-  if (const absl::string_view kind = GuessContainer(head); !kind.empty()) {
+  const bool is_text = LooksLikeText(head);
+  if (const std::string guess = GuessOtherContent(head, TokenFormat::kAuto, 0);
+      !is_text && !guess.empty()) {
     return absl::InvalidArgumentError(
-        absl::StrCat("it seems to be ", kind,
-                     ". If it holds raw tokens, name their format"));
+        absl::StrCat(guess, ". If it holds raw tokens, name their format"));
   }
   if (named != TokenFormat::kAuto) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -72,7 +74,7 @@ absl::StatusOr<TokenFormat> ChooseFormat(absl::string_view head,
         "it looks like UTF-16 text; save it as UTF-8, or name its format: "
         "text, raw16 or raw32");
   }
-  if (LooksLikeText(head)) return TokenFormat::kText;
+  if (is_text) return TokenFormat::kText;
   return UndetectableFormat();
 }
 
@@ -148,7 +150,7 @@ std::string DoubtAboutFormat(const ByteSource& file, TokenFormat format,
                         TokenFormatName(*found),
                         "; name that format to see what is wrong");
   }
-  return DoubtAboutRaw(*head, format, vocab_size);
+  return GuessOtherContent(*head, format, vocab_size);
 }
 
 absl::Status UndetectableFormat() {
