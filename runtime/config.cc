@@ -22,7 +22,6 @@
 #include "ferry/runtime/io/files.h"
 #include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/io/spelling.h"
-#include "ferry/runtime/io/utf8.h"
 #include "ferry/runtime/proto/config.pb.h"
 
 namespace ferry {

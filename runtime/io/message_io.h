@@ -1,4 +1,5 @@
-// Any message from text, JSON or binary, and to text or JSON.
+// Reads any message from text proto, JSON or binary, and prints it as text
+// proto or JSON.
 
 #ifndef FERRY_RUNTIME_IO_MESSAGE_IO_H_
 #define FERRY_RUNTIME_IO_MESSAGE_IO_H_
@@ -16,7 +17,8 @@ class Message;
 
 namespace ferry::internal {
 
-// Where a message's fields were written, by paths like "loader.fields[0].name".
+// The line on which each field was written, by paths like
+// "loader.fields[0].name".
 struct SourceMap {
   // "<source>:<line>: <path>: <problem>". The line is that of the field or of
   // the nearest section around it, and is left out if none is known.
@@ -27,14 +29,14 @@ struct SourceMap {
 };
 
 struct ReadOptions {
-  // Passes over the fields that a later version may have added.
+  // Ignores the fields that a later version may have added.
   bool skip_unknown_fields = false;
-  // If the text has a section of this name at its top, only that is read.
+  // If the text has a top-level section of this name, only that is read.
   absl::string_view within;
 };
 
-// Fills the empty `message`. The content tells which form it is in. `source`
-// names it in errors, after which `message` is of no use.
+// Fills the empty `message` from `content`, which may be in any of the three
+// formats. `source` names it in errors, after which `message` is unspecified.
 absl::StatusOr<SourceMap> ReadMessage(absl::string_view content,
                                       absl::string_view source,
                                       google::protobuf::Message& message,
@@ -49,11 +51,16 @@ absl::Status RefuseUnknownFields(const google::protobuf::Message& message,
 void ClearFieldsEqualTo(const google::protobuf::Message& defaults,
                         google::protobuf::Message& message);
 
-// JSON with the proto's field names and with zeros. Unlike protobuf's printer
-// it writes 64-bit integers as numbers, which every JSON proto parser accepts.
+// JSON with the proto's field names and with zeros. Protobuf's own printer
+// omits unset sections and quotes the largest 64-bit integers; this does not.
 std::string MessageToJson(const google::protobuf::Message& message);
 
 std::string MessageToText(const google::protobuf::Message& message);
+
+// Both replace bytes that are not valid UTF-8 with U+FFFD. JsonString also
+// quotes and escapes the text.
+std::string RepairUtf8(absl::string_view text);
+std::string JsonString(absl::string_view text);
 
 }  // namespace ferry::internal
 

@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/host_clock.h"
-#include "ferry/runtime/io/utf8.h"
+#include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/proto/stats.pb.h"
 
 namespace ferry::internal {

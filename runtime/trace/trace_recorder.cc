@@ -16,7 +16,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/trace_sink.h"
-#include "ferry/runtime/io/utf8.h"
+#include "ferry/runtime/io/message_io.h"
 
 namespace ferry::internal {
 namespace {
@@ -57,9 +57,8 @@ class TraceWriter {
   TraceWriter(absl::string_view process_name, int process_id, std::string& out)
       : process_id_(process_id), out_(out) {
     absl::StrAppend(&out_, R"({"ph":"M","pid":)", process_id_,
-                    R"(,"name":"process_name","args":{"name":)");
-    AppendJsonString(process_name, out_);
-    out_ += "}}";
+                    R"(,"name":"process_name","args":{"name":)",
+                    JsonString(process_name), "}}");
   }
 
   void Level(absl::string_view name, int64_t time, uint64_t value) {
@@ -78,9 +77,8 @@ class TraceWriter {
     if (row == rows.end()) row = rows.insert(row, {.id = NewRow(track)});
     row->end = start + duration;
     BeginSlice("device", name.empty() ? track : name, row->id, start, duration);
-    absl::StrAppend(&out_, R"(,"args":{"bytes":)", bytes, R"(,"track":)");
-    AppendJsonString(track, out_);
-    out_ += "}}";
+    absl::StrAppend(&out_, R"(,"args":{"bytes":)", bytes, R"(,"track":)",
+                    JsonString(track), "}}");
   }
 
   void Range(uint64_t thread, absl::string_view name, int64_t start,
@@ -99,8 +97,7 @@ class TraceWriter {
 
   void Begin(absl::string_view phase, absl::string_view name) {
     absl::StrAppend(&out_, ",\n{\"ph\":\"", phase, R"(","pid":)", process_id_,
-                    R"(,"name":)");
-    AppendJsonString(name, out_);
+                    R"(,"name":)", JsonString(name));
   }
 
   void BeginSlice(absl::string_view category, absl::string_view name, int row,
@@ -113,9 +110,8 @@ class TraceWriter {
   int NewRow(absl::string_view name) {
     const int id = process_id_ + ++row_count_;
     Begin("M", "thread_name");
-    absl::StrAppend(&out_, R"(,"tid":)", id, R"(,"args":{"name":)");
-    AppendJsonString(name, out_);
-    out_ += "}}";
+    absl::StrAppend(&out_, R"(,"tid":)", id, R"(,"args":{"name":)",
+                    JsonString(name), "}}");
     return id;
   }
 

@@ -11,7 +11,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/runtime/io/utf8.h"
+#include "ferry/runtime/io/message_io.h"
 
 namespace ferry::fuzz {
 

@@ -12,7 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/string_view.h"
-#include "ferry/runtime/io/utf8.h"
+#include "ferry/runtime/io/message_io.h"
 
 namespace ferry::ferryctl {
 namespace {

@@ -23,7 +23,6 @@
 #include "ferry/runtime/io/files.h"
 #include "ferry/runtime/io/message_io.h"
 #include "ferry/runtime/io/spelling.h"
-#include "ferry/runtime/io/utf8.h"
 #include "ferry/runtime/profile.h"
 #include "ferry/runtime/proto/config.pb.h"
 #include "ferry/runtime/stats/explain.h"
@@ -164,8 +163,7 @@ std::string Table(const Recording& recording,
 std::string Json(const Recording& recording,
                  const std::vector<BudgetPoint>& points) {
   const StepPrediction& any = points.front().prediction;
-  std::string json = "{\"device\": ";
-  internal::AppendJsonString(recording.device, json);
+  std::string json = "{\"device\": " + internal::JsonString(recording.device);
   absl::StrAppendFormat(
       &json,
       ", \"compression\": \"%s\", \"needed_bytes\": %d, \"compute_ns\": %d, "

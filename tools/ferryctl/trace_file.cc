@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <utility>
 
@@ -12,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "ferry/runtime/io/utf8.h"
+#include "ferry/runtime/io/encoding.h"
 #include "nlohmann/json.hpp"
 
 namespace ferry::ferryctl {
@@ -143,8 +142,9 @@ class TraceReader final : public nlohmann::json_sax<nlohmann::json> {
 
 absl::StatusOr<Trace> ParseTrace(absl::string_view content,
                                  absl::string_view source) {
-  const std::optional<std::string> text = internal::DecodeText(content);
-  if (text.has_value()) content = *text;
+  const absl::StatusOr<std::string> text =
+      internal::DecodeText(content, source);
+  if (text.ok()) content = *text;
   TraceReader reader;
   nlohmann::json::sax_parse(content.data(), content.data() + content.size(),
                             &reader);
