@@ -3,14 +3,13 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cassert>
 #include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -19,10 +18,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/counters.h"
 #include "ferry/memory/base/host_clock.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/residency/parallel_pieces.h"
@@ -79,8 +80,14 @@ size_t StagedSize(const Tensor& source) {
 
 }  // namespace
 
-// Until `queued` is set, the thread that runs the job has it to itself.
+// Until the copy has been queued, only the thread that runs the job may use the
+// fields that have no lock.
 struct BatchUploader::Job {
+  struct Queued {
+    absl::Status status;
+    Fence copied;  // Empty if the copy could not be queued.
+  };
+
   // Takes the pinned blocks, and lists the copies into and out of them.
   absl::Status Plan(absl::Span<const Part> parts) {
     for (const Part& part : parts) {
@@ -145,7 +152,7 @@ struct BatchUploader::Job {
     });
   }
 
-  // Copies on `stream`, or with none beside the device's other work.
+  // Copies on `stream` or, if that is null, on the engine's bulk streams.
   absl::StatusOr<Fence> Send(Stream* stream) const {
     FERRY_RETURN_IF_ERROR(FillBlocks());
     if (stream == nullptr) {
@@ -157,27 +164,37 @@ struct BatchUploader::Job {
 
   void Run(Stream* stream) {
     absl::StatusOr<Fence> sent = Send(stream);
-    // Unmapping a large source takes milliseconds, so nobody waits for that.
+    // Unmapping a large source takes milliseconds, so it is released only after
+    // the lock, when the waiters have been woken.
     const std::vector<Storage> spent = std::move(pageable);
-    {
-      const std::scoped_lock lock(mutex);
-      status = sent.status();
-      if (sent.ok()) copied = *std::move(sent);
-      queued = true;
+    const MutexLock lock(&mutex);
+    assert(!queued.has_value());
+    queued = {sent.status(), std::move(sent).value_or(Fence())};
+  }
+
+  bool IsQueued() const ABSL_SHARED_LOCKS_REQUIRED(mutex) {
+    return queued.has_value();
+  }
+
+  // Returns nothing if the timeout passes first.
+  std::optional<Queued> AwaitQueued(nanoseconds timeout) {
+    const MutexLock lock(&mutex);
+    if (!IsQueued() && timeout > nanoseconds::zero()) {
+      mutex.AwaitWithTimeout(absl::Condition(this, &Job::IsQueued),
+                             absl::FromChrono(timeout));
     }
-    wake.notify_all();
+    return queued;
   }
 
-  bool AwaitQueued(nanoseconds timeout) {
-    std::unique_lock lock(mutex);
-    return queued || wake.wait_for(lock, timeout, [this] { return queued; });
-  }
-
-  // Whether the copy has been queued, or why not.
-  absl::Status Outcome(nanoseconds timeout) {
+  // The fence that follows the copy, or why the copy has not been queued.
+  absl::StatusOr<Fence> Outcome(nanoseconds timeout) {
     FERRY_RETURN_IF_ERROR(engine->device().health());
-    if (AwaitQueued(timeout)) return status;
-    return absl::DeadlineExceededError("the batch is still being staged");
+    std::optional<Queued> result = AwaitQueued(timeout);
+    if (!result) {
+      return absl::DeadlineExceededError("the batch is still being staged");
+    }
+    FERRY_RETURN_IF_ERROR(result->status);
+    return std::move(result->copied);
   }
 
   std::shared_ptr<TransferEngine> engine;
@@ -186,19 +203,17 @@ struct BatchUploader::Job {
   bool reads_pinned = false;
   std::vector<Storage> pageable;
   std::vector<Storage> targets;  // Until the Upload is dropped.
-  // Both until the uploader sees the copy done. The pool would merge a block in
-  // flight with those of later batches, and reuse none before the last is sent.
+  // Both are held until the copy has finished. If a block were freed earlier,
+  // the pool would merge it with those of later batches, and could reuse none
+  // of them before the last copy had finished.
   std::vector<Storage> pinned;
   std::vector<Storage> blocks;
   std::vector<RawCopy> fills;
   std::vector<CopyRegion> regions;
   FenceSet after;
 
-  std::mutex mutex;
-  std::condition_variable wake;
-  bool queued = false;
-  absl::Status status;
-  Fence copied;
+  absl::Mutex mutex;
+  std::optional<Queued> queued ABSL_GUARDED_BY(mutex);
 };
 
 struct BatchUploader::State {
@@ -207,12 +222,12 @@ struct BatchUploader::State {
     return in_flight.size() < (size < kMiB ? kSmallInFlight : kLargeInFlight);
   }
 
-  // Lets go of the uploads that have run.
+  // Releases the pinned memory of the uploads that have finished.
   absl::Status Reap() {
     while (!in_flight.empty()) {
-      Job& oldest = *in_flight.front();
-      if (!oldest.AwaitQueued(nanoseconds::zero())) break;
-      FERRY_ASSIGN_OR_RETURN(const bool done, oldest.copied.IsDone());
+      const auto oldest = in_flight.front()->AwaitQueued(nanoseconds::zero());
+      if (!oldest) break;
+      FERRY_ASSIGN_OR_RETURN(const bool done, oldest->copied.IsDone());
       if (!done) break;
       RetireOldest();
     }
@@ -220,6 +235,7 @@ struct BatchUploader::State {
   }
 
   void RetireOldest() {
+    assert(in_flight.front()->AwaitQueued(nanoseconds::zero()).has_value());
     in_flight.front()->pinned.clear();
     in_flight.front()->blocks.clear();
     in_flight.pop_front();
@@ -228,11 +244,10 @@ struct BatchUploader::State {
   absl::Status AwaitOldest(nanoseconds timeout) {
     const TraceRange range(engine->trace(), "wait for an earlier batch");
     const int64_t start_ns = MonotonicNanos();
-    Job& oldest = *in_flight.front();
+    const auto oldest = in_flight.front()->AwaitQueued(timeout);
     const absl::Status status =
-        oldest.AwaitQueued(timeout)
-            ? oldest.copied.Synchronize(timeout)
-            : absl::DeadlineExceededError("a batch is still being staged");
+        oldest ? oldest->copied.Synchronize(timeout)
+               : absl::DeadlineExceededError("a batch is still being staged");
     wait_ns.Add(MonotonicNanos() - start_ns);
     FERRY_RETURN_IF_ERROR(status);
     waits.Add();
@@ -273,39 +288,45 @@ struct BatchUploader::State {
       }
       thread = started;
     }
-    {
-      const std::scoped_lock lock(mutex);
-      to_run.push_back(std::move(job));
-    }
-    wake.notify_all();
+    const MutexLock lock(&mutex);
+    to_run.push_back(std::move(job));
     return absl::OkStatus();
+  }
+
+  bool IsIdle() const ABSL_SHARED_LOCKS_REQUIRED(mutex) {
+    return to_run.empty();
+  }
+
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex) {
+    return stopping || !to_run.empty();
+  }
+
+  // Returns null once the uploader is stopping and every job has run.
+  Job* AwaitJob() {
+    const MutexLock lock(&mutex);
+    mutex.Await(absl::Condition(this, &State::ShouldWake));
+    return to_run.empty() ? nullptr : to_run.front().get();
   }
 
   static void* Work(void* state) {
     State& self = *static_cast<State*>(state);
     const HostScope scope(self.engine->host_clock(), HostWork::kBackground);
-    std::unique_lock lock(self.mutex);
-    while (true) {
-      self.wake.wait(lock,
-                     [&] { return self.stopping || !self.to_run.empty(); });
-      if (self.to_run.empty()) return nullptr;
-      Job& job = *self.to_run.front();
-      lock.unlock();
-      job.Run(nullptr);
-      lock.lock();
+    while (Job* job = self.AwaitJob()) {
+      job->Run(nullptr);
+      const MutexLock lock(&self.mutex);
       self.to_run.pop_front();
-      self.wake.notify_all();
     }
+    return nullptr;
   }
 
   std::shared_ptr<TransferEngine> engine;
   std::deque<std::shared_ptr<Job>> in_flight;  // Oldest first.
   std::optional<pthread_t> thread;
 
-  std::mutex mutex;
-  std::condition_variable wake;
-  std::deque<std::shared_ptr<Job>> to_run;  // The one that is running included.
-  bool stopping = false;
+  absl::Mutex mutex;
+  // Includes the job that is running.
+  std::deque<std::shared_ptr<Job>> to_run ABSL_GUARDED_BY(mutex);
+  bool stopping ABSL_GUARDED_BY(mutex) = false;
 
   Counter batches;
   Counter uploaded_bytes;
@@ -327,10 +348,9 @@ BatchUploader::~BatchUploader() {
   }
   if (state.thread) {
     {
-      const std::scoped_lock lock(state.mutex);
+      const MutexLock lock(&state.mutex);
       state.stopping = true;
     }
-    state.wake.notify_all();
     pthread_join(*state.thread, nullptr);
   }
   while (!state.in_flight.empty()) state.RetireOldest();
@@ -358,7 +378,7 @@ absl::StatusOr<BatchUploader::Upload> BatchUploader::Start(
   }
   if (small || job->staged_size <= kSmallSize) {
     job->Run(small ? &stream : nullptr);
-    FERRY_RETURN_IF_ERROR(job->status);
+    FERRY_RETURN_IF_ERROR(job->AwaitQueued(nanoseconds::zero())->status);
   } else {
     FERRY_RETURN_IF_ERROR(state.GiveToThread(job));
   }
@@ -371,8 +391,8 @@ absl::StatusOr<BatchUploader::Upload> BatchUploader::Start(
 void BatchUploader::AwaitIdle() {
   State& state = *state_;
   if (state.engine->device().InForkedChild()) return;
-  std::unique_lock lock(state.mutex);
-  state.wake.wait(lock, [&] { return state.to_run.empty(); });
+  const MutexLock lock(&state.mutex);
+  state.mutex.Await(absl::Condition(&state, &State::IsIdle));
 }
 
 BatchUploader::Stats BatchUploader::stats() const {
@@ -386,25 +406,23 @@ BatchUploader::Stats BatchUploader::stats() const {
 BatchUploader::Upload::~Upload() {
   if (job_ == nullptr) return;
   if (job_->engine->device().InForkedChild()) {
-    // A lock that the uploader's thread held at the fork is held for good.
+    // A lock that the uploader's thread held at the fork is never released.
     static auto* const inherited = new std::vector<std::shared_ptr<Job>>;
     inherited->push_back(std::move(job_));
     return;
   }
-  std::unique_lock lock(job_->mutex);
-  job_->wake.wait(lock, [this] { return job_->queued; });
-  lock.unlock();
+  job_->AwaitQueued(nanoseconds::max());
   job_->targets.clear();
 }
 
 absl::Status BatchUploader::Upload::AwaitRead(nanoseconds timeout) {
   const HostScope scope(job_->engine->host_clock(), HostWork::kBatches);
   const int64_t start_ns = MonotonicNanos();
-  FERRY_RETURN_IF_ERROR(job_->Outcome(timeout));
+  FERRY_ASSIGN_OR_RETURN(const Fence copied, job_->Outcome(timeout));
   if (!job_->reads_pinned) return absl::OkStatus();
   const TraceRange range(job_->engine->trace(), "wait for a pinned batch");
   while (true) {
-    absl::Status status = job_->copied.Synchronize(kSharpWait);
+    absl::Status status = copied.Synchronize(kSharpWait);
     if (!absl::IsDeadlineExceeded(status) ||
         nanoseconds(MonotonicNanos() - start_ns) >= timeout) {
       return status;
@@ -416,8 +434,8 @@ absl::Status BatchUploader::Upload::HandOver(Stream& consumer,
                                              nanoseconds timeout) {
   FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("taking a batch"));
   const HostScope scope(job_->engine->host_clock(), HostWork::kBatches);
-  FERRY_RETURN_IF_ERROR(job_->Outcome(timeout));
-  FERRY_RETURN_IF_ERROR(consumer.WaitFor(job_->copied));
+  FERRY_ASSIGN_OR_RETURN(const Fence copied, job_->Outcome(timeout));
+  FERRY_RETURN_IF_ERROR(consumer.WaitFor(copied));
   for (const Storage& target : job_->targets) target.RecordStream(consumer);
   return absl::OkStatus();
 }

@@ -1,14 +1,13 @@
 #include "ferry/loader/pinned_staging.h"
 
 #include <algorithm>
+#include <cassert>
 #include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -19,12 +18,14 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "ferry/loader/batch.h"
 #include "ferry/loader/deliver.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/counters.h"
 #include "ferry/memory/base/host_clock.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
@@ -36,9 +37,11 @@ namespace {
 
 using internal::HostScope;
 using internal::HostWork;
+using internal::MutexLock;
 using std::chrono::nanoseconds;
 
-// How often a thread that waits for a slot looks whether the device has failed.
+// How often a thread that waits for a slot checks whether the device has
+// failed.
 constexpr nanoseconds kHealthInterval = std::chrono::milliseconds(10);
 
 // What is left of a timeout that began when this object was made.
@@ -81,8 +84,9 @@ absl::Status CheckFits(const FieldSpec& field, const Layout& layout) {
 }
 
 // Owns the storage through which a slot's host copy is lent. The streams that a
-// holder records on that storage become fences when it lets go. Recorded on the
-// slot itself, they would hold up each of its later turns.
+// holder records on that storage become fences when the holder drops it. If
+// they were recorded on the slot itself, every later use of it would wait for
+// them.
 class HostCopyOwner final : public StorageOwner {
  public:
   explicit HostCopyOwner(Storage slot) : slot_(std::move(slot)) {}
@@ -104,9 +108,29 @@ struct PinnedStaging::State {
     std::thread::id borrower;  // Meaningful while lent.
   };
 
-  // Waits until `free` has an entry.
-  absl::Status WaitForFreeEntry(std::unique_lock<std::mutex>& lock,
-                                const Countdown& countdown) {
+  struct Loan {
+    size_t index;
+    Storage storage;
+    Fence lap;
+  };
+
+  absl::StatusOr<Loan> TakeFreeEntry(const Countdown& countdown) {
+    const MutexLock lock(&mutex);
+    if (free.empty()) FERRY_RETURN_IF_ERROR(WaitForFreeEntry(countdown));
+    const size_t index = free.front();
+    free.pop_front();
+    Entry& entry = entries[index];
+    assert(entry.storage);
+    entry.borrower = std::this_thread::get_id();
+    return Loan{index, std::move(entry.storage), lap};
+  }
+
+  bool HasFreeEntry() const ABSL_SHARED_LOCKS_REQUIRED(mutex) {
+    return !free.empty();
+  }
+
+  absl::Status WaitForFreeEntry(const Countdown& countdown)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     if (!countdown.limited()) waiting.push_back(std::this_thread::get_id());
     absl::Status status;
     while (free.empty() && status.ok()) {
@@ -118,7 +142,9 @@ struct PinnedStaging::State {
             " staging slots are lent; submit or drop one before acquiring "
             "another, or raise loader.slots"));
       } else {
-        returned.wait_for(lock, std::min(kHealthInterval, countdown.left()));
+        mutex.AwaitWithTimeout(
+            absl::Condition(this, &State::HasFreeEntry),
+            absl::FromChrono(std::min(kHealthInterval, countdown.left())));
         status = engine->device().health();
       }
     }
@@ -126,10 +152,11 @@ struct PinnedStaging::State {
     return status;
   }
 
-  bool AllBorrowersWait() const {
-    return std::all_of(entries.begin(), entries.end(), [&](const Entry& entry) {
-      return std::count(waiting.begin(), waiting.end(), entry.borrower) > 0;
-    });
+  bool AllBorrowersWait() const ABSL_SHARED_LOCKS_REQUIRED(mutex) {
+    for (const Entry& entry : entries) {
+      if (std::ranges::count(waiting, entry.borrower) == 0) return false;
+    }
+    return true;
   }
 
   absl::Status WaitUntilRetired(const Storage& storage, const Fence& later,
@@ -156,17 +183,18 @@ struct PinnedStaging::State {
 
   std::shared_ptr<TransferEngine> engine;
   std::shared_ptr<const BatchSchema> schema;
+  size_t slots = 0;
 
-  std::mutex mutex;
-  std::condition_variable returned;
-  std::vector<Entry> entries;
-  std::deque<size_t> free;  // Least recently uploaded first.
-  uint64_t uploads = 0;
-  // The last upload of the ring's last full turn. Asking the driver about it
-  // once answers for the whole turn, which is cheaper than asking for each.
-  Fence lap;
+  absl::Mutex mutex;
+  std::vector<Entry> entries ABSL_GUARDED_BY(mutex);
+  // The least recently uploaded comes first.
+  std::deque<size_t> free ABSL_GUARDED_BY(mutex);
+  uint64_t uploads ABSL_GUARDED_BY(mutex) = 0;
+  // The last upload of the ring's last full turn. One query of its event covers
+  // the whole turn, which is cheaper than a query for each slot.
+  Fence lap ABSL_GUARDED_BY(mutex);
   // The threads that wait for a slot without a timeout.
-  std::vector<std::thread::id> waiting;
+  std::vector<std::thread::id> waiting ABSL_GUARDED_BY(mutex);
 
   Counter batches;
   Counter uploaded_bytes;
@@ -204,11 +232,13 @@ absl::StatusOr<std::unique_ptr<PinnedStaging>> PinnedStaging::Create(
     return refusal(absl::StatusCode::kResourceExhausted,
                    absl::StrCat("pinned_pool.limit is ", FormatBytes(limit)));
   }
+  state->slots = options.slots;
   for (int i = 0; i < options.slots; ++i) {
     absl::StatusOr<Storage> storage = engine.pinned_pool().Allocate(slot_bytes);
     if (!storage.ok()) {
       return refusal(storage.status().code(), storage.status().message());
     }
+    const MutexLock lock(&state->mutex);
     state->entries.push_back({.storage = *std::move(storage)});
     state->free.push_back(i);
   }
@@ -237,22 +267,16 @@ absl::StatusOr<PinnedStaging::Slot> PinnedStaging::Lend(
   const HostScope scope(state.engine->host_clock(), HostWork::kBatches);
   const Countdown countdown(timeout);
 
-  std::unique_lock lock(state.mutex);
-  if (state.free.empty()) {
-    FERRY_RETURN_IF_ERROR(state.WaitForFreeEntry(lock, countdown));
-  }
-  Slot slot(state_, state.free.front());
-  state.free.pop_front();
-  State::Entry& entry = state.entries[slot.index_];
-  entry.borrower = std::this_thread::get_id();
-  slot.storage_ = std::move(entry.storage);
-  const Fence lap = state.lap;
-  lock.unlock();
+  FERRY_ASSIGN_OR_RETURN(State::Loan loan, state.TakeFreeEntry(countdown));
+  Slot slot(state_, loan.index);
+  slot.storage_ = std::move(loan.storage);
 
-  // Read before the fences: a holder may queue a copy and then let go.
+  // This is read before the fences, because a holder of the host copy may
+  // queue a copy from it and then drop it.
   const bool held = slot.storage_.use_count() > 1;
   // A slot that will be replaced waits too, which bounds the host's lead.
-  FERRY_RETURN_IF_ERROR(state.WaitUntilRetired(slot.storage_, lap, countdown));
+  FERRY_RETURN_IF_ERROR(
+      state.WaitUntilRetired(slot.storage_, loan.lap, countdown));
   if (held) {
     absl::StatusOr<Storage> replacement =
         state.engine->pinned_pool().Allocate(slot.storage_.size());
@@ -342,7 +366,7 @@ PinnedStaging::Stats PinnedStaging::stats() const {
   const State& state = *state_;
   return {.batches = state.batches.value(),
           .uploaded_bytes = state.uploaded_bytes.value(),
-          .pinned_bytes = state.entries.size() * state.schema->slot_bytes(),
+          .pinned_bytes = state.slots * state.schema->slot_bytes(),
           .slot_waits = state.slot_waits.value(),
           .slot_wait_ns = static_cast<int64_t>(state.slot_wait_ns.value()),
           .slots_replaced = state.slots_replaced.value(),
@@ -372,17 +396,15 @@ void PinnedStaging::Slot::GiveBack(const Fence& upload) {
   const std::shared_ptr<State> state = std::exchange(state_, nullptr);
   if (state == nullptr || state->engine->device().InForkedChild()) return;
   fields_.clear();
-  {
-    const std::scoped_lock lock(state->mutex);
-    state->entries[index_].storage = std::move(storage_);
-    if (upload.empty()) {
-      state->free.push_front(index_);
-    } else {
-      state->free.push_back(index_);
-      if (++state->uploads % state->entries.size() == 0) state->lap = upload;
-    }
+  const MutexLock lock(&state->mutex);
+  assert(!state->entries[index_].storage);
+  state->entries[index_].storage = std::move(storage_);
+  if (upload.empty()) {
+    state->free.push_front(index_);
+  } else {
+    state->free.push_back(index_);
+    if (++state->uploads % state->slots == 0) state->lap = upload;
   }
-  state->returned.notify_one();
 }
 
 absl::Status PinnedStaging::Slot::Place(size_t field, DType dtype,

@@ -3,13 +3,12 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cassert>
 #include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -18,6 +17,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "ferry/loader/batch_plan.h"
 #include "ferry/loader/batching/plan_checks.h"
@@ -27,6 +27,7 @@
 #include "ferry/loader/token_source.h"
 #include "ferry/memory/base/counters.h"
 #include "ferry/memory/base/host_clock.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/transfer_engine.h"
@@ -36,9 +37,10 @@ namespace {
 
 using internal::HostScope;
 using internal::HostWork;
+using internal::MutexLock;
 using std::chrono::nanoseconds;
 
-// How often a thread that waits for a slot looks whether it should stop.
+// How often a thread that waits for a slot checks whether it should stop.
 constexpr nanoseconds kStopInterval = std::chrono::milliseconds(5);
 
 // Device memory for one batch that was read ahead: a destination for each
@@ -94,15 +96,15 @@ class TokenLoader::Impl {
     if (consumed_.plan.shuffle_seed && block_is_open_) {
       consumed_.plan.shuffle_block = options.batch_size.tokens;
     }
+    published_ = consumed_;
   }
 
   ~Impl() {
     if (!thread_) return;
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(&mutex_);
       stopping_ = true;
     }
-    wake_reader_.notify_one();
     pthread_join(*thread_, nullptr);
   }
 
@@ -113,7 +115,7 @@ class TokenLoader::Impl {
       return;
     }
     Impl& self = *impl;
-    const std::scoped_lock lock(self.mutex_);
+    const MutexLock lock(&self.mutex_);
     self.stopping_ = true;
     pthread_detach(pthread_self());
     self.thread_.reset();
@@ -164,11 +166,9 @@ class TokenLoader::Impl {
 
   bool WaitReady(nanoseconds timeout) {
     if (landings_.empty() || device().InForkedChild()) return true;
-    // Longer would overflow the clock.
-    timeout = std::min<nanoseconds>(timeout, std::chrono::hours(24 * 365));
     const HostScope scope(engine_.host_clock(), HostWork::kBatches);
-    std::unique_lock lock(mutex_);
-    return AwaitReader(lock, MonotonicNanos(), timeout);
+    const MutexLock lock(&mutex_);
+    return AwaitReader(MonotonicNanos(), absl::FromChrono(timeout));
   }
 
   absl::Status SetBatchSize(const BatchSize& size) {
@@ -189,10 +189,10 @@ class TokenLoader::Impl {
   }
 
   LoaderCursor cursor() const {
-    // In a forked child the lock may be held for good, and nothing changes.
+    // In a forked child the lock may never be released, and nothing changes.
     if (device().InForkedChild()) return consumed_;
-    const std::scoped_lock lock(mutex_);
-    return consumed_;
+    const MutexLock lock(&mutex_);
+    return published_;
   }
 
   Stats stats() const {
@@ -206,15 +206,12 @@ class TokenLoader::Impl {
     FERRY_RETURN_IF_ERROR(device().health());
     FERRY_RETURN_IF_ERROR(internal::CheckTokenFields(
         staging_->schema(), cursor.plan, cursor.batch_size));
-    std::deque<Uploaded> discarded;
-    {
-      const std::scoped_lock lock(mutex_);
-      consumed_ = cursor;
-      discarded.swap(ready_);
-      failure_ = absl::OkStatus();
-      ++generation_;
-    }
-    wake_reader_.notify_one();
+    std::deque<Uploaded> discarded;  // Destroyed after the lock is released.
+    const MutexLock lock(&mutex_);
+    published_ = consumed_ = cursor;
+    discarded.swap(ready_);
+    failure_ = absl::OkStatus();
+    ++generation_;
     return absl::OkStatus();
   }
 
@@ -250,24 +247,23 @@ class TokenLoader::Impl {
         Read(std::move(slot), consumed_.plan, consumed_.batch_size,
              consumed_.position, consumer, into));
     AddStarvation(MonotonicNanos() - batch.read_start_ns, true);
-    const std::scoped_lock lock(mutex_);
-    consumed_.position = batch.end;
+    const MutexLock lock(&mutex_);
+    published_.position = consumed_.position = batch.end;
     return batch;
   }
 
-  // Waits until there is a batch or a failure. The time since the reader got
-  // its slot is starvation; before that it was waiting for the device.
-  bool AwaitReader(std::unique_lock<std::mutex>& lock, int64_t start_ns,
-                   std::optional<nanoseconds> timeout) {
-    const auto answered = [&] { return !ready_.empty() || !failure_.ok(); };
-    if (answered()) return true;
-    if (std::exchange(paused_, false)) wake_reader_.notify_one();
+  bool HasAnswer() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !ready_.empty() || !failure_.ok();
+  }
+
+  // Waits until there is a batch or a failure. Only the time since the reader
+  // got its slot counts as starvation; before that it waited for the device.
+  bool AwaitReader(int64_t start_ns, absl::Duration timeout)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (HasAnswer()) return true;
+    paused_ = false;
     const HostScope untimed(engine_.host_clock(), HostWork::kCallback);
-    if (timeout) {
-      wake_consumer_.wait_for(lock, *timeout, answered);
-    } else {
-      wake_consumer_.wait(lock, answered);
-    }
+    mutex_.AwaitWithTimeout(absl::Condition(this, &Impl::HasAnswer), timeout);
     const std::optional<int64_t> since =
         ready_.empty() ? reading_since_ns_ : ready_.front().read_start_ns;
     const int64_t now_ns = MonotonicNanos();
@@ -281,35 +277,35 @@ class TokenLoader::Impl {
           HostWork::kBatches,
           {.device_wait_ns = now_ns - start_ns - starved_ns});
     }
-    return answered();
+    return HasAnswer();
+  }
+
+  // The batch may be used without the lock, because only the consumer removes
+  // batches, and adding one to a deque moves none.
+  absl::StatusOr<const Batch*> AwaitFront(int64_t start_ns) {
+    const MutexLock lock(&mutex_);
+    AwaitReader(start_ns, absl::InfiniteDuration());
+    if (!ready_.empty()) return &ready_.front().device;
+    paused_ = true;
+    return std::exchange(failure_, absl::OkStatus());
   }
 
   absl::StatusOr<Uploaded> TakeReady(Stream& consumer,
                                      absl::Span<const Destination> into,
                                      int64_t start_ns) {
-    std::unique_lock lock(mutex_);
-    AwaitReader(lock, start_ns, std::nullopt);
-    if (ready_.empty()) {
-      paused_ = true;
-      return std::exchange(failure_, absl::OkStatus());
-    }
-    // Only this thread removes batches, and adding one moves none.
-    Uploaded& front = ready_.front();
-    lock.unlock();
-
-    FERRY_RETURN_IF_ERROR(consumer.WaitFor(front.device.ready()));
+    FERRY_ASSIGN_OR_RETURN(const Batch* front, AwaitFront(start_ns));
+    FERRY_RETURN_IF_ERROR(consumer.WaitFor(front->ready()));
     FERRY_ASSIGN_OR_RETURN(
         Batch delivered,
         internal::Deliver(engine_, staging_->schema().shared_from_this(),
-                          front.device.tensors(), consumer, into));
+                          front->tensors(), consumer, into));
 
-    lock.lock();
-    Uploaded batch = std::move(front);
+    const MutexLock lock(&mutex_);
+    assert(front == &ready_.front().device);
+    Uploaded batch = std::move(ready_.front());
     ready_.pop_front();
-    consumed_.position = batch.end;
-    lock.unlock();
-    wake_reader_.notify_one();
-    batch.device = std::move(delivered);
+    published_.position = consumed_.position = batch.end;
+    std::swap(batch.device, delivered);
     return batch;
   }
 
@@ -326,46 +322,63 @@ class TokenLoader::Impl {
     return nullptr;
   }
 
-  // The thread. Landings are used in turn, so the next is free whenever fewer
-  // batches are ready than there are landings; Submit then orders its upload
-  // after the copy that last read it.
+  // What the thread is to read next.
+  struct Request {
+    uint64_t generation;
+    BatchPlan plan;
+    BatchSize size;
+    BatchPosition from;
+  };
+
+  bool ShouldWakeReader() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ ||
+           (ready_.size() < landings_.size() && failure_.ok() && !paused_);
+  }
+
+  // Waits until another batch is wanted. Returns false if the loader stops.
+  bool AwaitRoom() {
+    const MutexLock lock(&mutex_);
+    mutex_.Await(absl::Condition(this, &Impl::ShouldWakeReader));
+    return !stopping_;
+  }
+
+  // Returns nothing if the loader is stopping.
+  std::optional<Request> BeginRead() {
+    const MutexLock lock(&mutex_);
+    if (stopping_) return std::nullopt;
+    reading_since_ns_ = MonotonicNanos();
+    return Request{generation_, published_.plan, published_.batch_size,
+                   ready_.empty() ? published_.position : ready_.back().end};
+  }
+
+  // The loader's thread. Landings are used in turn, so the next is free
+  // whenever fewer batches are ready than there are landings; Submit then
+  // orders its upload after the copy that last read it.
   void ReadAhead() {
     const HostScope scope(engine_.host_clock(), HostWork::kBackground);
     size_t next_landing = 0;
-    std::unique_lock lock(mutex_);
-    while (true) {
-      wake_reader_.wait(lock, [&] {
-        return stopping_ ||
-               (ready_.size() < landings_.size() && failure_.ok() && !paused_);
-      });
-      if (stopping_) return;
-      lock.unlock();
+    while (AwaitRoom()) {
       absl::StatusOr<PinnedStaging::Slot> slot =
           staging_->Acquire(kStopInterval);
-      lock.lock();
-      if (stopping_ || absl::IsDeadlineExceeded(slot.status())) continue;
-
-      const uint64_t generation = generation_;
-      const BatchPlan plan = consumed_.plan;
-      const BatchSize size = consumed_.batch_size;
-      const BatchPosition from =
-          ready_.empty() ? consumed_.position : ready_.back().end;
-      reading_since_ns_ = MonotonicNanos();
-      lock.unlock();
+      if (absl::IsDeadlineExceeded(slot.status())) continue;
+      const std::optional<Request> request = BeginRead();
+      if (!request) return;
       absl::StatusOr<Uploaded> batch =
-          slot.ok() ? Read(*std::move(slot), plan, size, from, *upload_stream_,
-                           landings_[next_landing])
-                    : slot.status();
-      lock.lock();
+          slot.ok()
+              ? Read(*std::move(slot), request->plan, request->size,
+                     request->from, *upload_stream_, landings_[next_landing])
+              : slot.status();
+
+      const MutexLock lock(&mutex_);
       reading_since_ns_.reset();
-      if (generation != generation_) continue;
+      if (request->generation != generation_) continue;
       if (batch.ok()) {
+        assert(ready_.size() < landings_.size());
         ready_.push_back(*std::move(batch));
         next_landing = (next_landing + 1) % landings_.size();
       } else {
         failure_ = batch.status();
       }
-      wake_consumer_.notify_one();
     }
   }
 
@@ -376,33 +389,36 @@ class TokenLoader::Impl {
   std::shared_ptr<Stream> upload_stream_;
   std::vector<Landing> landings_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable wake_reader_;
-  std::condition_variable wake_consumer_;
-  // Only the consumer writes it, so the consumer reads it without the lock.
+  // The place after the last batch handed out. Only the consumer uses it.
   LoaderCursor consumed_;
-  std::deque<Uploaded> ready_;
-  absl::Status failure_;  // Of the batch after those that are ready.
-  // After a failure was reported, until the batch is asked for again.
-  bool paused_ = false;
-  bool stopping_ = false;
-  uint64_t generation_ = 0;  // Raised when what is being read is not wanted.
-  std::optional<int64_t> reading_since_ns_;
 
-  internal::SlotFiller filler_;  // The thread's, if there is one.
+  mutable absl::Mutex mutex_;
+  // A copy of `consumed_` for the other threads.
+  LoaderCursor published_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Uploaded> ready_ ABSL_GUARDED_BY(mutex_);
+  // The error of the batch after those that are ready.
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  // Set after a failure has been reported, until the batch is asked for again.
+  bool paused_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  // Incremented when the batch that is being read is no longer wanted.
+  uint64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<int64_t> reading_since_ns_ ABSL_GUARDED_BY(mutex_);
+
+  internal::SlotFiller filler_;  // Only the thread uses it, if there is one.
 
   Counter batches_;
   Counter tokens_;
   Counter starvations_;
   Counter starved_ns_;
-  std::unique_ptr<Impl> abandoned_;  // The thread's; see Destroy.
+  std::unique_ptr<Impl> abandoned_;  // See Destroy.
   std::optional<pthread_t> thread_;
 };
 
 TokenLoader::TokenLoader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 TokenLoader::~TokenLoader() {
-  // A forked child has no thread to join, and its locks may be held for good.
+  // A forked child has no thread to join, and its locks may never be released.
   if (impl_->device().InForkedChild()) {
     std::ignore = impl_.release();
   } else {

@@ -1,6 +1,7 @@
 #include "ferry/loader/batching/batch_cutter.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -241,6 +242,8 @@ BatchCutter::BatchCutter(std::shared_ptr<const TokenSource> source,
 absl::StatusOr<std::optional<BatchPosition>> BatchCutter::Cut(
     const BatchPlan& plan, const BatchSize& size, const BatchPosition& from,
     const BatchBuffers& out) {
+  assert(!plan.shuffle_seed || plan.shuffle_block > 0);
+  assert(!plan.bos_token || out.cum_seqlens.size() >= 2);
   const absl::Span<const TokenShard> shards = source_->shards();
   const bool contiguous = plan.rule == BatchRule::kContiguous;
   BatchPosition at = from;

@@ -2,6 +2,7 @@
 #define FERRY_LOADER_BATCHING_PERMUTATION_H_
 
 #include <bit>
+#include <cassert>
 #include <cstdint>
 
 #include "ferry/loader/formats/stable_hash.h"
@@ -10,9 +11,10 @@ namespace ferry::internal {
 
 // Where `index` goes in the shuffle of [0, size) that `key` picks. It needs no
 // table: a Feistel network permutes the next power of four, and is applied
-// again until the result is in range. Requires index < size <= 2^62. A change
-// to this function needs a new cursor version.
+// again until the result is in range. A change to this function needs a new
+// cursor version.
 constexpr uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
+  assert(index < size && size <= uint64_t{1} << 62);
   constexpr int kRounds = 8;
   const int half = (static_cast<int>(std::bit_width(size)) + 1) / 2;
   const uint64_t mask = (uint64_t{1} << half) - 1;

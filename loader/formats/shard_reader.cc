@@ -1,6 +1,7 @@
 #include "ferry/loader/formats/shard_reader.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -137,6 +138,7 @@ absl::StatusOr<ShardReader> ShardReader::Open(const TokenShard& shard,
 }
 
 absl::Status ShardReader::Read(uint64_t start, absl::Span<int32_t> out) {
+  assert(start <= shard_->tokens && out.size() <= shard_->tokens - start);
   for (size_t done = 0; done < out.size(); done += kPieceTokens) {
     FERRY_RETURN_IF_ERROR(
         Annotate(ReadPiece(start + done, out.subspan(done, kPieceTokens)),

@@ -2,10 +2,10 @@
 #define FERRY_RUNTIME_STATS_COMPONENT_SET_H_
 
 #include <memory>
-#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/process.h"
 
 namespace ferry::internal {
@@ -28,13 +28,13 @@ class ComponentSet {
           const std::unique_ptr<Component> owner(going);
           if (ledger->fork.InChild()) return;
           const Stats last = going->stats();
-          const std::lock_guard lock(ledger->mutex);
+          const MutexLock lock(&ledger->mutex);
           retire(last, ledger->retired);
           std::erase_if(ledger->members, [going](const Member& member) {
             return member.address == going;
           });
         });
-    const std::lock_guard lock(ledger_->mutex);
+    const MutexLock lock(&ledger_->mutex);
     ledger_->members.push_back({shared, shared.get()});
     return shared;
   }
@@ -46,7 +46,7 @@ class ComponentSet {
 
   Snapshot snapshot() const {
     Snapshot snapshot;
-    const std::lock_guard lock(ledger_->mutex);
+    const MutexLock lock(&ledger_->mutex);
     snapshot.retired = ledger_->retired;
     for (const Member& member : ledger_->members) {
       if (auto living = member.handle.lock()) {
@@ -60,7 +60,7 @@ class ComponentSet {
   }
 
   void EditRetired(void (*edit)(Stats& retired)) {
-    const std::lock_guard lock(ledger_->mutex);
+    const MutexLock lock(&ledger_->mutex);
     edit(ledger_->retired);
   }
 
@@ -72,9 +72,10 @@ class ComponentSet {
 
   struct Ledger {
     ForkDetector fork;
-    std::mutex mutex;
-    Stats retired;
-    std::vector<Member> members;  // Those not yet in `retired`.
+    absl::Mutex mutex;
+    Stats retired ABSL_GUARDED_BY(mutex);
+    // The components that are not yet counted in `retired`.
+    std::vector<Member> members ABSL_GUARDED_BY(mutex);
   };
 
   Retire retire_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <utility>
 
 namespace ferry::internal {
@@ -18,7 +17,7 @@ void Deduct(T earlier, T& total) {
 }  // namespace
 
 void RecentWindow::Sample(TimeSpent totals) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(&mutex_);
   const int64_t oldest_ns = totals.elapsed_ns - kLongestNanos;
   samples_.push_back(std::move(totals));
   ++taken_;
@@ -30,7 +29,7 @@ void RecentWindow::Sample(TimeSpent totals) {
 }
 
 TimeSpent RecentWindow::Recent(TimeSpent totals, int64_t last_call_ns) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(&mutex_);
   if (samples_.empty()) return totals;
   // The last step is over once it has lasted as long as any before it. What
   // follows, such as a checkpoint, would only water the shares down.

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <string>
 
 #include "ferry/memory/base/host_clock.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/timeline.h"
 
 namespace ferry::internal {
@@ -41,9 +41,10 @@ class RecentWindow {
   TimeSpent Recent(TimeSpent totals, int64_t last_call_ns) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::deque<TimeSpent> samples_;  // The window starts at the first.
-  uint64_t taken_ = 0;
+  mutable absl::Mutex mutex_;
+  // The window starts at the first sample.
+  std::deque<TimeSpent> samples_ ABSL_GUARDED_BY(mutex_);
+  uint64_t taken_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry::internal

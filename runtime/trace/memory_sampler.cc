@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/string_view.h"
@@ -15,7 +14,7 @@ MemorySampler::MemorySampler(std::shared_ptr<TraceSink> next)
 void MemorySampler::Start(const TransferEngine& engine,
                           const Residency& residency) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(&mutex_);
     engine_ = &engine;
     residency_ = &residency;
   }
@@ -24,14 +23,14 @@ void MemorySampler::Start(const TransferEngine& engine,
 
 void MemorySampler::Stop() {
   if (fork_.InChild()) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   engine_ = nullptr;
   residency_ = nullptr;
 }
 
 void MemorySampler::Sample() {
   if (fork_.InChild()) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   if (engine_ == nullptr) return;
   const auto report = [&](const char* name, uint64_t now, uint64_t& last) {
     if (std::exchange(last, now) != now) next_->SetLevel(name, now);

@@ -4,9 +4,9 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/process.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/residency/residency.h"
@@ -40,10 +40,11 @@ class MemorySampler final : public TraceSink {
   const std::shared_ptr<TraceSink> next_;
   ForkDetector fork_;
 
-  std::mutex mutex_;
-  const TransferEngine* engine_ = nullptr;  // Null unless started.
-  const Residency* residency_ = nullptr;
-  std::array<uint64_t, 4> reported_ = {};
+  absl::Mutex mutex_;
+  // Both are null before Start and after Stop.
+  const TransferEngine* engine_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  const Residency* residency_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::array<uint64_t, 4> reported_ ABSL_GUARDED_BY(mutex_) = {};
 };
 
 }  // namespace ferry::internal

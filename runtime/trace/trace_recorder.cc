@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <iterator>
 #include <map>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -143,7 +142,7 @@ void TraceRecorder::AddSpan(const Span& span) {
               .duration_ns = std::max<int64_t>(0, span.duration_ns),
               .value = span.bytes};
   event.SetText(span.track, span.name);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   Push(event);
 }
 
@@ -152,14 +151,14 @@ void TraceRecorder::SetLevel(absl::string_view name, uint64_t value) {
   Event event{
       .start_ns = MonotonicNanos(), .value = value, .kind = Kind::kLevel};
   event.SetText("", name);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   Push(event);
 }
 
 void TraceRecorder::BeginRange(const char* name) {
   if (fork_.InChild()) return;
   const OpenRange range{ThreadId(), name, MonotonicNanos()};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   open_ranges_.push_back(range);
 }
 
@@ -167,7 +166,7 @@ void TraceRecorder::EndRange() {
   if (fork_.InChild()) return;
   Event event{.value = ThreadId(), .kind = Kind::kRange};
   const int64_t now = MonotonicNanos();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   const auto range = std::find_if(
       open_ranges_.rbegin(), open_ranges_.rend(),
       [&](const OpenRange& open) { return open.thread == event.value; });
@@ -196,11 +195,15 @@ void TraceRecorder::Push(const Event& event) {
 }
 
 std::string TraceRecorder::ToJson(absl::string_view process_name) const {
-  std::unique_lock lock(mutex_);
-  std::vector<Event> events(events_.begin(), events_.end());
-  const std::map<std::string, uint64_t> opening_levels = opening_levels_;
-  const uint64_t dropped = dropped_;
-  lock.unlock();
+  std::vector<Event> events;
+  std::map<std::string, uint64_t> opening_levels;
+  uint64_t dropped = 0;
+  {
+    const MutexLock lock(&mutex_);
+    events.assign(events_.begin(), events_.end());
+    opening_levels = opening_levels_;
+    dropped = dropped_;
+  }
 
   // Of two ranges that start together, the outer one comes first.
   std::stable_sort(
@@ -238,7 +241,7 @@ std::string TraceRecorder::ToJson(absl::string_view process_name) const {
 }
 
 TraceRecorder::Stats TraceRecorder::stats() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   return {.events = events_.size(), .dropped_events = dropped_};
 }
 

@@ -6,11 +6,11 @@
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/process.h"
 #include "ferry/memory/base/trace_sink.h"
 
@@ -45,7 +45,7 @@ class TraceRecorder final : public TraceSink {
   enum class Kind : uint8_t { kSpan, kLevel, kRange };
 
   struct Event {
-    // Text that does not fit loses its middle.
+    // Text that does not fit is shortened in the middle.
     void SetText(absl::string_view track_text, absl::string_view name_text);
     absl::string_view track() const { return {text.data(), track_size}; }
     absl::string_view name() const {
@@ -67,20 +67,19 @@ class TraceRecorder final : public TraceSink {
     int64_t start_ns;
   };
 
-  // Requires `mutex_`.
-  void Push(const Event& event);
+  void Push(const Event& event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t capacity_;
   const int64_t origin_ns_;
   ForkDetector fork_;
 
-  mutable std::mutex mutex_;
-  std::deque<Event> events_;
-  std::vector<OpenRange> open_ranges_;
+  mutable absl::Mutex mutex_;
+  std::deque<Event> events_ ABSL_GUARDED_BY(mutex_);
+  std::vector<OpenRange> open_ranges_ ABSL_GUARDED_BY(mutex_);
   // The last value of each level among the dropped events: a level that seldom
   // changes would otherwise vanish from a long run's trace.
-  std::map<std::string, uint64_t> opening_levels_;
-  uint64_t dropped_ = 0;
+  std::map<std::string, uint64_t> opening_levels_ ABSL_GUARDED_BY(mutex_);
+  uint64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry::internal
