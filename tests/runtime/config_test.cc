@@ -159,6 +159,35 @@ TEST(ConfigTest, FilesAsPeopleSaveThemGiveTheCleanResult) {
   }
 }
 
+TEST(ConfigTest, CommentsAndStringsDoNotSeeInsideEachOther) {
+  const std::string expected =
+      InEffect(R"(saved_tensors { rules { tag: "#//*\\/" placement: KEEP } })");
+  FERRY_EXPECT_CONTAINS(expected, R"(tag: "#//*\\/")");
+  for (const char* comment :
+       {"# it's attn/*\n", "// \"#\\\n", "/* a/* # ' *\\/ \n */", "/**/"}) {
+    for (const char* form :
+         {R"($saved_tensors$ {rules{tag:$'#/\/*\\/' placement:KEEP$}}$)",
+          R"(${$"savedTensors":{"rules":[${"tag"$:"#\/\/*\\\/"$,
+             "placement":1$,$},$]}}$)"}) {
+      const std::string text = absl::StrReplaceAll(form, {{"$", comment}});
+      EXPECT_EQ(InEffect(text), expected) << text;
+    }
+  }
+}
+
+TEST(ConfigTest, RefusesWhatNeitherFormatHas) {
+  for (const char* text :
+       {R"({"loader": {"fields": [null]}})", "loader: null",
+        "loader { fields: [[]] }", "loader: [{}]", "loader { slots: 2 >",
+        "loader { slots: nan }", "loader { slots: '2 prefetch: 1' }",
+        R"({"trace": {"path": 1.5}})", R"({"trace": {"path": "\ud800"}})"}) {
+    FERRY_EXPECT_ERROR(ParseConfig(text), kInvalidArgument, "config:1: ");
+  }
+  const std::string wide = Wide<char32_t>(U"\uFEFF\r\rloader: 2", true);
+  FERRY_EXPECT_ERROR(ParseConfig(wide), kInvalidArgument, "config:3: loader");
+  FERRY_EXPECT_ERROR(ParseConfig(wide + "x"), kInvalidArgument, "as UTF-32BE");
+}
+
 TEST(ConfigTest, ReadsUnits) {
   for (const auto& [text, bytes] :
        std::map<std::string, size_t>{{"8 GB", 8'000'000'000},

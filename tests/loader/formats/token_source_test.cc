@@ -253,6 +253,7 @@ TEST_F(TokenSourceTest, WarnsOfRaw64BitTokens) {
     }
     ExpectDoubt(RawBytes(words, 4), {kRaw16}, "64-bit numbers");
   }
+  ExpectDoubt(RawBytes(Realistic(1000), 8), {kRaw32}, "numpy.save");
 }
 
 TEST_F(TokenSourceTest, RefusesMislabelledFiles) {
@@ -274,6 +275,8 @@ TEST_F(TokenSourceTest, BelievesANamedFormatAndWarnsIfItLooksWrong) {
               "named is read as raw32, as named, but it holds numbers");
   ExpectDoubt(RawBytes(Realistic(1000), 4), {kRaw16}, "name the format raw32");
   ExpectDoubt(RawBytes(items, 4), {kRaw16}, "name the format raw32");
+  ExpectDoubt(RawBytes(CountingTokens(1000), 2), {kRaw32},
+              "name the format raw16");
   std::string text;
   for (int i = 0; i < 20; ++i) text += "In the beginning. ";
   ExpectDoubt(text, {kRaw16}, "name the format text");
