@@ -27,7 +27,7 @@ struct BatchSize {
   // Contiguous: if not 0, inputs and targets are shaped [tokens / this, this].
   // Document-aligned: if not 0, documents are cut after this many tokens.
   size_t sequence_length = 0;
-  // The length that cum_seqlens is padded to. 0: all that its field holds.
+  // The length that cum_seqlens is padded to. With 0, it fills its field.
   size_t cum_seqlens_rows = 0;
 
   bool operator==(const BatchSize&) const = default;
@@ -38,7 +38,8 @@ struct BatchPlan {
   static constexpr int kMaxWorldSize = 1 << 20;
 
   BatchRule rule = BatchRule::kContiguous;
-  // Starts each document. With it, batches have cum_seqlens under either rule.
+  // The token that starts each document. With it, batches have cum_seqlens
+  // under either rule.
   std::optional<int32_t> bos_token;
   // With more documents than cum_seqlens has rows for, let the last row cover
   // all the rest instead of failing.
@@ -50,7 +51,7 @@ struct BatchPlan {
   // If set, each epoch takes the shards, and the blocks within each shard, in
   // another order. All ranks give the same seed.
   std::optional<uint64_t> shuffle_seed;
-  // Tokens in a block. 0: those of the run's first batch.
+  // Tokens in a shuffled block. With 0, a block is as long as the first batch.
   size_t shuffle_block = 0;
 
   bool operator==(const BatchPlan&) const = default;

@@ -14,10 +14,11 @@
 
 namespace ferry::internal {
 
-// Uploads batches of any shape into the caller's device memory, beside the step
-// that is running. Pinned memory is sent as it is. Pageable memory is first
-// copied to pinned memory, on the uploader's own thread unless there is little
-// of it. Thread-compatible, together with its uploads; stats() is thread-safe.
+// Uploads batches of any shape into the caller's device memory, overlapping the
+// H2D copy with the step that is running. Pinned memory is sent as it is.
+// Pageable memory is first copied to pinned memory, on the uploader's own
+// thread unless there is little of it. Thread-compatible, together with its
+// uploads; stats() is thread-safe.
 //
 // A call that blocks gives up with kDeadlineExceeded after its timeout, and may
 // then be repeated.
@@ -61,7 +62,7 @@ class BatchUploader {
   std::unique_ptr<State> state_;
 };
 
-// One batch on its way. It may outlive its uploader. Dropping it blocks until
+// One batch in flight. It may outlive its uploader. Dropping it blocks until
 // its copy has been queued, and orders the targets' reuse after that copy.
 class BatchUploader::Upload {
  public:

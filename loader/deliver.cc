@@ -76,8 +76,9 @@ absl::StatusOr<Targets> MatchDestinations(const BatchSchema& schema,
   return targets;
 }
 
-// Orders `consumer` after all that may still use a fixed address, and makes it
-// one of those for the next batch and for the address's free.
+// Makes `consumer` wait for every stream that may still use a fixed address. It
+// is then recorded as a user too, so that the next batch and the freeing of
+// that memory wait for it.
 absl::Status WaitForReaders(const Storage& target, Stream& consumer) {
   FERRY_RETURN_IF_ERROR(consumer.WaitFor(*target.stream()));
   FERRY_ASSIGN_OR_RETURN(const FenceSet readers, target.RecordedUses());
@@ -86,8 +87,8 @@ absl::Status WaitForReaders(const Storage& target, Stream& consumer) {
   return absl::OkStatus();
 }
 
-// Joins fields that are neighbours on both sides. Only the padding of `fresh`
-// is ours to overwrite.
+// Merges the copies of fields that are adjacent in both the source and the
+// destination. The padding between them may be overwritten only in `fresh`.
 void AddRegion(const CopyRegion& region, const Storage& fresh,
                Regions& regions) {
   if (!regions.empty()) {

@@ -17,8 +17,8 @@ enum class TokenFormat : uint8_t {
   kLlmc = 1,      // llm.c and modded-nanogpt shards, GPT-2's or Llama 3's.
   kRaw16 = 2,     // uint16 with no header, as nanoGPT writes.
   kRaw32 = 3,     // uint32 with no header.
-  kNpy = 4,       // A one-dimensional NumPy array of integers.
-  kMegatron = 5,  // An .idx and .bin pair.
+  kNpy = 4,       // A NumPy array of integers, flat or as rows.
+  kMegatron = 5,  // Megatron-LM's pair of an .idx and a .bin file.
   kText = 6,      // Any file, one token for each byte.
 };
 
@@ -33,7 +33,7 @@ struct TokenShard {
   std::string path;  // Of a Megatron pair, the .bin file.
   TokenFormat format = TokenFormat::kAuto;
   DType dtype = DType::kUInt16;
-  bool big_endian = false;   // Only NumPy can say so.
+  bool big_endian = false;   // Only a NumPy file can be big-endian.
   uint64_t data_offset = 0;  // In bytes.
   uint64_t tokens = 0;
   std::optional<uint64_t> documents;  // Only Megatron's index counts them.

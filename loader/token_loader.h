@@ -43,10 +43,10 @@ class TokenLoader {
   struct Options {
     BatchSize batch_size;
     BatchPlan plan;
-    // Passes over the data. 0: without end.
+    // Passes over the data. With 0 there is no limit.
     uint64_t epochs = 0;
     // Batches kept ready on the device, each in memory of a slot's size.
-    // 0: no thread, and Next does the reading.
+    // With 0 there is no thread, and Next does the reading.
     int prefetch = 2;
     DeriveFields derive;
     // Where to start; see Seek.

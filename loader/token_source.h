@@ -24,7 +24,8 @@ class TokenSource {
 
   struct Options {
     TokenFormat format = TokenFormat::kAuto;
-    // Reading a token at or above this is an error. 0: any that fits an int32.
+    // Reading a token at or above this is an error. With 0, any token that fits
+    // an int32 is accepted.
     uint32_t vocab_size = 0;
   };
 

@@ -18,13 +18,15 @@ namespace ferry {
 // The paths may hold "{rank}". Without it, each of several ranks adds its
 // number: "trace.json" becomes "trace.rank3.json".
 struct TraceOptions {
-  // Where the timeline goes. Empty: none is kept.
+  // Where the timeline goes. If it is empty, none is recorded.
   std::string path;
-  // The most memory that the timeline takes. Past it, the oldest events go.
+  // The most memory that the timeline takes. Beyond that, the oldest events are
+  // dropped.
   size_t buffer_size = 16 * kMiB;
   // Whether Ferry's calls show as NVTX ranges.
   bool nvtx = false;
-  // Where the profile for `ferryctl plan` goes. Empty: nowhere.
+  // Where the profile for `ferryctl plan` goes. If it is empty, none is
+  // written.
   std::string profile_path;
 };
 

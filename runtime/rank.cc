@@ -20,7 +20,7 @@ struct Launcher {
   const char* world_size;
 };
 
-// The innermost first: torchrun is often started by Slurm.
+// The innermost launcher comes first, because Slurm often starts torchrun.
 constexpr std::array<Launcher, 4> kLaunchers = {{
     {"RANK", "WORLD_SIZE"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},

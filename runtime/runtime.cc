@@ -31,7 +31,7 @@
 namespace ferry {
 namespace {
 
-// A path that cannot be written should not be found out after the run.
+// A path that cannot be written fails now, and not at the end of the run.
 absl::StatusOr<std::string> PrepareOutput(absl::string_view field,
                                           const std::string& path,
                                           std::optional<int> rank) {
@@ -174,7 +174,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(
       internal::RecentWindow::kSampleEveryNanos,
       [&engine = *state.engine, window = state.window,
        start_ns = state.start_ns](int64_t now_ns) {
-        // In a forked child the locks may be held for good.
+        // In a forked child the locks may never be released.
         if (engine.device().InForkedChild()) return;
         window->Sample(ReadTotals(engine, now_ns - start_ns));
       });

@@ -52,7 +52,8 @@ class Runtime {
       const RuntimeEnvironment& environment = {});
 
   // Writes the trace and the profile if the config names paths for them, and
-  // reports a failure to do so on standard error. Only that blocks.
+  // reports a failure to do so on standard error. It blocks only for these
+  // writes.
   ~Runtime();
 
   Device& device() const;
@@ -95,7 +96,7 @@ class Runtime {
   // What to change, the most valuable first: one sentence or two each.
   std::vector<std::string> Advice() const;
 
-  // Starts every peak in the statistics afresh, from the current level.
+  // Resets every peak in the statistics to the current level.
   void ResetPeaks();
 
   // Writes the timeline of the work that has finished, in a form that Perfetto

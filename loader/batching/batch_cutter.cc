@@ -49,7 +49,7 @@ class BlockOrder {
     uint64_t size;
   };
 
-  // With `block` 0 nothing moves.
+  // If `block` is 0, nothing is shuffled.
   BlockOrder(uint64_t length, uint64_t block, uint64_t key)
       : length_(length),
         block_(block),

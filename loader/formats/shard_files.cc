@@ -158,7 +158,7 @@ absl::StatusOr<TokenShard> ReadShard(const std::string& path,
   absl::StatusOr<TokenShard> shard = ReadSingle(path, format);
   FERRY_RETURN_IF_ERROR(Annotate(shard.status(), path));
   if (paired && IsRaw(format)) {
-    // An index that fits the file to the byte is no guess.
+    // An index that matches the file's size exactly is reliable evidence.
     const absl::StatusOr<TokenShard> index = ReadIndex(Sibling(path, ".idx"));
     if (index.ok() && SizeOf(index->dtype) != SizeOf(shard->dtype) &&
         CheckShardSize(*index, shard->tokens * SizeOf(shard->dtype)).ok()) {

@@ -24,7 +24,7 @@
 namespace ferry::internal {
 namespace {
 
-// Few system calls, and a buffer that stays in the cache.
+// Large enough to need few system calls, and small enough to stay in the cache.
 constexpr size_t kPieceTokens = 32768;
 
 // Stored cursors depend on these.

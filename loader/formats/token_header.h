@@ -23,7 +23,8 @@ absl::StatusOr<TokenShard> ParseTokenHeader(const ByteSource& file,
                                             TokenFormat format);
 
 // Why a file that ParseTokenHeader took as `format` may be something else, with
-// the remedy. Mostly nothing. `vocab_size` is 0 if it is unknown.
+// the remedy, or "" if there is no such sign. `vocab_size` is 0 if it is
+// unknown.
 std::string DoubtAboutFormat(const ByteSource& file, TokenFormat format,
                              uint32_t vocab_size);
 

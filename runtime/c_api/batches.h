@@ -1,4 +1,4 @@
-// Ferry's C ABI: batches of any shape, uploaded beside the running step.
+// Ferry's C ABI: batches of any shape, uploaded while the current step runs.
 //
 // An uploader and its uploads are used by one thread at a time. A call that
 // blocks gives up with FERRY_DEADLINE_EXCEEDED after `timeout`, and may then be
@@ -25,7 +25,7 @@ typedef struct FerryUploadPart {
 // a thread of its own.
 typedef struct FerryUploader FerryUploader;
 
-// One batch on its way.
+// One batch in flight.
 typedef struct FerryUpload FerryUpload;
 
 FerryUploader* FerryUploaderCreate(FerryRuntime* runtime);

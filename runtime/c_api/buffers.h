@@ -100,7 +100,7 @@ typedef struct FerryParamSpec {
 
 typedef struct FerryBucketOptions {
   size_t data_parallel_size;
-  size_t bucket_size;  // 0: Megatron's default.
+  size_t bucket_size;  // 0 means Megatron-LM's default.
   bool use_distributed_optimizer;
   bool pad_for_bandwidth;
 } FerryBucketOptions;

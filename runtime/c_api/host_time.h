@@ -18,7 +18,7 @@ typedef enum FerryHostWork {
   FERRY_HOST_UNPACK = 3,
   FERRY_HOST_WEIGHTS = 4,
   FERRY_HOST_COPIES = 5,
-  // These take their time from the scope around them.
+  // The time of these is subtracted from the scope around them.
   FERRY_HOST_RECOMPUTE = 6,
   FERRY_HOST_DATA = 7,      // Waiting for a batch to be read.
   FERRY_HOST_CALLBACK = 8,  // The trainer's own code, which is not counted.

@@ -49,7 +49,7 @@ absl::StatusOr<BatchPlan> ToPlan(const FerryLoaderOptions& options) {
   return plan;
 }
 
-// Takes over the owner, whether or not there is a function.
+// Takes ownership of `owner`, even if the function is null.
 TokenLoader::DeriveFields ToDerive(const FerryLoaderOptions& options) {
   auto owner = std::make_shared<ForeignOwner>(options.derive_owner);
   if (options.derive == nullptr) return nullptr;

@@ -136,7 +136,8 @@ FerryError* FerryRuntimeTrim(FerryRuntime* runtime) {
   if (const absl::Status idle = engine.device().SynchronizeAll(); !idle.ok()) {
     return ToError(idle);
   }
-  // This has the policy read, and so let go of, what finished steps measured.
+  // Reading the statistics collects the measurements of finished steps, which
+  // frees the pinned memory that they were written to.
   runtime->runtime->saved_tensors().stats();
   const absl::Status status = engine.pinned_pool().Trim();
   return ToError(status.ok() ? engine.device().TrimMemory() : status);

@@ -14,7 +14,7 @@ extern "C" {
 // on any thread, and must not call Ferry's components.
 typedef struct FerryOwner {
   void* context;
-  // Called once, when Ferry is done with the thing.
+  // Called once, when Ferry no longer needs the object.
   void (*release)(void* context);
   // For memory: whether something besides this owner keeps it allocated, so
   // that moving it off the device would free nothing.

@@ -30,8 +30,8 @@ FerryError* FerrySlotResize(FerrySlot* slot, const char* field,
 // it or any of its tensors is held.
 FerryBatch* FerrySlotHost(const FerrySlot* slot);
 
-// Queues the slot's upload; `into` is as for FerryStagingUpload. The slot is
-// then spent, and still has to be destroyed.
+// Queues the slot's upload; `into` is as for FerryStagingUpload. The slot
+// cannot be used again, but still has to be destroyed.
 FerryError* FerryStagingSubmit(FerryStaging* staging, FerrySlot* slot,
                                FerryStream* consumer,
                                const FerryDestination* into, size_t into_count,

@@ -53,7 +53,7 @@ bool IsStream(const std::string& path) {
          !S_ISDIR(info.st_mode);
 }
 
-// Replacing a link's target keeps the link.
+// Replacing a symbolic link's target keeps the link.
 std::string FollowLinks(const std::string& path) {
   std::array<char, PATH_MAX> resolved = {};
   return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data()

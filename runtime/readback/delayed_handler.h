@@ -21,9 +21,9 @@ struct StepResult {
   NamedValues values;
 };
 
-// Reads values back some steps after they were computed, by when they have
-// arrived, so that the host never drains the device to look at a loss. Results
-// are delivered once each, in the order they were staged.
+// Reads values back some steps after they were computed. Their D2H copy has
+// finished by then, so the host never synchronizes with the device to look at a
+// loss. Results are delivered once each, in the order they were staged.
 //
 // One thread at a time may call it; stats() is safe from any. Only Step and
 // Stage are refused under graph capture; no call disturbs one. Destroying the
@@ -39,7 +39,7 @@ class DelayedDeviceHostHandler {
 
   struct Options {
     // What step T stages is delivered at the start of step T + lag. With 0 it
-    // is delivered at the end of step T, which drains the stream.
+    // is delivered at the end of step T, which synchronizes the stream.
     int lag = 1;
     // The longest wait for one result. After kDeadlineExceeded the result is
     // still pending.
@@ -69,7 +69,7 @@ class DelayedDeviceHostHandler {
   // `stream`'s order. The tag defaults to the number of earlier steps.
   //
   // If `postprocess` fails, its result counts as delivered, the step still
-  // runs, and that error is returned. If a due result cannot be had, `compute`
+  // runs, and that error is returned. If a due result cannot be read, `compute`
   // is not called.
   absl::Status Step(Stream& stream, Compute compute, Postprocess postprocess,
                     std::optional<int64_t> tag = std::nullopt);

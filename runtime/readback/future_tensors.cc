@@ -22,13 +22,13 @@
 namespace ferry {
 namespace {
 
-// Suits every dtype, and the copy kernel's widest stores.
+// This alignment suits every dtype, and the copy kernel's widest stores.
 constexpr size_t kAlignment = 16;
 
 // How a tensor reaches its place in the pinned block.
 enum class Route : uint8_t {
   kDirect,  // By a kernel on the trainer's stream.
-  kCloned,  // To a device block by such a kernel, and on by a copy engine.
+  kCloned,  // By such a kernel to device memory, then by a copy engine.
   kHost,    // By the host, at once.
 };
 

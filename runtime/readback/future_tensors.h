@@ -38,8 +38,8 @@ class FutureTensors {
   absl::StatusOr<bool> IsReady() const;
 
   // Blocks, then gives the values, with each tensor dense and in pinned memory
-  // of its own lifetime. It succeeds once. After kDeadlineExceeded it may be
-  // called again. Never disturbs a graph capture.
+  // that lives as long as the tensor. It succeeds once. After kDeadlineExceeded
+  // it may be called again. Never disturbs a graph capture.
   absl::StatusOr<NamedValues> Wait(Timeout timeout = std::nullopt);
 
   // The size of the tensors.

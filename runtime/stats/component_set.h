@@ -52,7 +52,8 @@ class ComponentSet {
       if (auto living = member.handle.lock()) {
         snapshot.living.push_back(std::move(living));
       } else if (!ledger_->fork.InChild()) {
-        // Its last handle is gone, but it lasts until its deleter has the lock.
+        // Its last handle is gone, but its deleter is still waiting for the
+        // lock.
         retire_(member.address->stats(), snapshot.retired);
       }
     }

@@ -19,17 +19,18 @@
 namespace ferry::internal {
 namespace {
 
-// A loss of time is worth a word from this share of the run, and this length.
+// Lost time is reported if it is at least this share of the run, and this long.
 constexpr double kNotableShare = 0.01;
 constexpr int64_t kNotableNanos = 1'000'000;
-// Pinning happens once, so it matters only if it is felt.
+// Pinning happens once, so it is reported only if it takes this long.
 constexpr int64_t kNotablePinningNanos = 250'000'000;
 constexpr size_t kNotableBytes = 64 * kMiB;
 constexpr double kUsefulRatio = 1.1;
 constexpr uint64_t kStepsToLearn = 10;
 constexpr uint64_t kFewestCalls = 4;
 
-// Host work costs nothing while the device has work queued, so it takes more.
+// Host work costs nothing while the device has work queued, so its threshold is
+// higher.
 constexpr double kNotableHostShare = 0.1;
 
 double Share(const TimingStats& timing, int64_t nanos) {
@@ -139,7 +140,7 @@ class Advisor {
       Add(lossless ? "saved_tensors.device_budget"
                    : "saved_tensors.compression",
           waited, "Compute waited ", Lost(waited), " for saved tensors. ",
-          lossless ? "Mark norms and activations for recompute"
+          lossless ? "Give norms and activations recompute functions"
                    : "Set saved_tensors.compression to LOSSLESS",
           ", or raise saved_tensors.device_budget towards ",
           Setting(saved.peak_live_bytes()),
@@ -148,8 +149,9 @@ class Advisor {
           saved.planned_steps() < saved.steps() / 2) {
         Add("saved_tensors.rules", 0, "Only ", saved.planned_steps(), " of ",
             saved.steps(),
-            " steps went as an earlier one had, so copies started late. Give "
-            "the first layers' tags OFFLOAD in saved_tensors.rules.");
+            " steps repeated an earlier step, so offloading started late. Give "
+            "the first layers' tags the placement OFFLOAD in "
+            "saved_tensors.rules.");
       }
     }
     const size_t budget =
@@ -157,9 +159,9 @@ class Advisor {
     if (saved.peak_device_bytes() > budget) {
       Add("saved_tensors.min_size", 0, "Saved tensors held ",
           FormatBytes(saved.peak_device_bytes()),
-          " of the device, above the budget of ", FormatBytes(budget),
-          ", because that much had to stay. Lower saved_tensors.min_size, or "
-          "mark less as KEEP.");
+          " of device memory, above the budget of ", FormatBytes(budget),
+          ", because that much was not allowed to be offloaded. Lower "
+          "saved_tensors.min_size, or give fewer tags the placement KEEP.");
     }
     // A step always holds a few tensors that it is still working on.
     const uint64_t released =
@@ -171,13 +173,13 @@ class Advisor {
       Add("saved_tensors.device_budget", 0,
           FormatBytes(saved.peak_held_bytes()),
           " of saved tensors could not leave the device, because the program "
-          "held them too. Let go of activations that a list, a cache or a hook "
+          "held them too. Release activations that a list, a cache or a hook "
           "keeps, or compile each block by itself.");
     }
     if (saved.codec_input_bytes() >= kNotableBytes &&
         saved.compression_ratio() < kUsefulRatio) {
       Add("saved_tensors.compression", 0,
-          absl::StrFormat("Saved tensors shrank by only %.2fx. Set "
+          absl::StrFormat("Saved tensors compressed by only %.2fx. Set "
                           "saved_tensors.compression to OFF.",
                           saved.compression_ratio()));
     }
@@ -212,7 +214,8 @@ class Advisor {
         loader.batches(), " have come late. ",
         always
             ? "Reading is slower than training, which loader.prefetch "
-              "cannot hide: put the files on faster storage, or derive less."
+              "cannot hide: put the files on faster storage, or do less work "
+              "in the derive callback."
             : absl::StrCat("Raise loader.prefetch to ",
                            2 * std::max<int64_t>(1, loader.prefetch()), "."));
   }
@@ -224,7 +227,7 @@ class Advisor {
     }
     const auto most = std::ranges::max_element(recent_.host(), {},
                                                &TimingStats::Host::work_ns);
-    // One call, such as loading a model, is no rate.
+    // A single call, such as loading a model, says nothing about the steps.
     if (most == recent_.host().end() || most->calls() < kFewestCalls) return;
     for (const auto& [cause, doing, setting, remedy] : kHostRemedies) {
       if (cause != most->cause()) continue;
@@ -301,14 +304,14 @@ std::string Summarize(const RuntimeStats& stats) {
                       " more that the program held");
     }
     if (saved.compression_ratio() > 0) {
-      absl::StrAppendFormat(&parts.back(), ", coded %.2fx",
+      absl::StrAppendFormat(&parts.back(), ", compressed %.2fx",
                             saved.compression_ratio());
     }
   }
   const TransferStats::Direction& up = stats.transfer().upload();
   const TransferStats::Direction& down = stats.transfer().download();
   parts.push_back(
-      absl::StrFormat("link %s up, %s down, %.0f%% busy",
+      absl::StrFormat("PCIe %s H2D, %s D2H, %.0f%% busy",
                       FormatBytes(up.bulk_bytes() + up.express_bytes()),
                       FormatBytes(down.bulk_bytes() + down.express_bytes()),
                       100 * std::max(up.utilization(), down.utilization())));

@@ -32,7 +32,7 @@ TimeSpent RecentWindow::Recent(TimeSpent totals, int64_t last_call_ns) const {
   const MutexLock lock(&mutex_);
   if (samples_.empty()) return totals;
   // The last step is over once it has lasted as long as any before it. What
-  // follows, such as a checkpoint, would only water the shares down.
+  // follows, such as a checkpoint, would only dilute the percentages.
   int64_t longest_gap_ns = 0;
   for (size_t i = 1; i < samples_.size(); ++i) {
     longest_gap_ns = std::max(

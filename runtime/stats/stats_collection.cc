@@ -31,7 +31,8 @@ constexpr std::array kPolicyPeaks = {
 
 double Ratio(double part, double whole) { return whole > 0 ? part / whole : 0; }
 
-// Each AddHistory adds what outlasts a component: totals and peaks, not levels.
+// Each AddHistory adds the statistics that remain after a component is
+// destroyed: its totals and peaks, but not its current levels.
 
 void AddHistory(const StagingStats& more, StagingStats& total) {
   total.batches += more.batches;
@@ -69,7 +70,7 @@ void AddHistory(const PolicyStats& more, PolicyStats& total) {
   total.recomputed_bytes += more.recomputed_bytes;
   total.steps += more.steps;
   total.planned_steps += more.planned_steps;
-  // Each policy reports the waits of the whole engine.
+  // Each SavedTensors reports the waits of the whole engine.
   total.offload_wait_ns = std::max(total.offload_wait_ns, more.offload_wait_ns);
   total.restore_wait_ns = std::max(total.restore_wait_ns, more.restore_wait_ns);
   for (const auto peak : kPolicyPeaks) {
@@ -131,7 +132,7 @@ void Fill(const ComponentSet<DelayedDeviceHostHandler>& set,
 
 PolicyStats Combine(const ComponentSet<SavedTensors>& set) {
   auto [living, total] = set.snapshot();
-  // Policies that live together may peak together.
+  // Objects that exist at the same time may peak at the same time.
   PolicyStats peaks;
   for (const auto& policy : living) {
     const PolicyStats more = policy->stats();
@@ -233,7 +234,7 @@ void Fill(const TransferEngine& engine, DeviceUseStats& to) {
 }
 
 void FillHost(const TimeSpent& spent, TimingStats& to) {
-  // By HostWork.
+  // Indexed by HostWork.
   constexpr std::array<const char*, HostClock::kCounted> kCauses = {
       "batches", "readback", "pack",      "unpack",
       "weights", "copies",   "recompute", "data"};

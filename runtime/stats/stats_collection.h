@@ -1,4 +1,4 @@
-// From the components' own statistics to a ferry.RuntimeStats.
+// Gathers the components' own statistics into a ferry.RuntimeStats.
 
 #ifndef FERRY_RUNTIME_STATS_STATS_COLLECTION_H_
 #define FERRY_RUNTIME_STATS_STATS_COLLECTION_H_

@@ -29,7 +29,7 @@ uint64_t ThreadId() {
 }
 
 // Copies `text` into `room` bytes, and returns how many it took. Names of
-// tensors differ at both ends, so it is the middle that goes.
+// tensors differ at both ends, so the middle is left out.
 uint8_t CopyWithin(absl::string_view text, char* out, size_t room) {
   if (text.size() <= room) {
     return static_cast<uint8_t>(text.copy(out, text.size()));

@@ -187,6 +187,7 @@ TEST(StatsJsonTest, HasTheProtosNamesZerosAndPlainNumbers) {
     }
   )pb");
   const std::string json = MessageToJson(stats);
+  FERRY_EXPECT_CONTAINS(json, "\"limit_bytes\": 18446744073709551615,");
   const Struct object = ParseJson(json);
   const Value& saved = object.fields().at("saved_tensors");
   EXPECT_EQ(At(saved, "offloaded_bytes").number_value(), 5e9);
@@ -263,7 +264,7 @@ TEST(AdviceTest, IsSilentOnAHealthyRunAndPutsTheLargestLossFirst) {
 
 TEST(SummaryTest, IsOneLine) {
   EXPECT_EQ(Summarize({}),
-            "ferry: link 0 B up, 0 B down, 0% busy | pinned 0 B | compute "
+            "ferry: PCIe 0 B H2D, 0 B D2H, 0% busy | pinned 0 B | compute "
             "waited 0.0%");
   EXPECT_EQ(
       Summarize(Stats(R"pb(
@@ -282,8 +283,8 @@ TEST(SummaryTest, IsOneLine) {
         }
       )pb")),
       "ferry: saved 4.00 KiB at peak, 1.00 KiB on device and 2.00 KiB more "
-      "that the program held, coded 1.40x | "
-      "link 7 B up, 0 B down, 25% busy | pinned 0 B | compute waited 2.0% "
+      "that the program held, compressed 1.40x | "
+      "PCIe 7 B H2D, 0 B D2H, 25% busy | pinned 0 B | compute waited 2.0% "
       "(most on restore) | loader starved 1.0%");
 }
 

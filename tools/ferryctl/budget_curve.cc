@@ -62,8 +62,8 @@ absl::StatusOr<BudgetPoint> BudgetCurve::LeastBudgetWithin(
   const auto is_good = [&](const BudgetPoint& point) {
     return point.fits() && point.slowdown() <= slowdown;
   };
-  // Storages move whole, so the curve has bumps: a scan finds the stretch, and
-  // bisection the place in it.
+  // Storages are offloaded whole, so the curve is not monotonic. A scan finds
+  // the interval, and bisection finds the budget within it.
   FERRY_ASSIGN_OR_RETURN(const std::vector<BudgetPoint> points, Sample(40));
   const auto found = std::find_if(points.rbegin(), points.rend(), is_good);
   if (found == points.rend()) {

@@ -12,7 +12,7 @@
 namespace ferry::ferryctl {
 
 struct BudgetPoint {
-  // The step's time over its time with nothing moved.
+  // The step's time, relative to its time with no offloading.
   double slowdown() const;
   // The share of the saved tensors' device memory that is given back.
   double memory_saved() const;
@@ -29,7 +29,7 @@ class BudgetCurve {
   static absl::StatusOr<BudgetCurve> Create(const StepProfile& profile,
                                             const SavedTensorOptions& options);
 
-  // The budget at which nothing has to move.
+  // The budget at which nothing has to be offloaded.
   size_t needed_bytes() const { return needed_bytes_; }
 
   absl::StatusOr<BudgetPoint> At(size_t budget) const;
@@ -44,7 +44,7 @@ class BudgetCurve {
   BudgetCurve(const StepProfile& profile, const SavedTensorOptions& options)
       : profile_(&profile), options_(options) {}
 
-  // Up to a number that reads well in a config.
+  // Rounds up to a number that reads well in a config.
   size_t Round(size_t budget) const;
 
   const StepProfile* profile_;

@@ -151,7 +151,8 @@ std::string LaneChart(absl::string_view title, const Axis& x,
     const double top = kTop + kRowHeight * row;
     AppendText(kLeft - 8, top + 15, "end", lane.name, svg);
     const double width = (kRight - kLeft) / lane.busy.size();
-    // In eighths, so that a run of equal parts is one rectangle.
+    // Shades are rounded to eighths, so that equal neighbours form one
+    // rectangle.
     const auto shade = [&](size_t i) {
       return std::ceil(std::clamp(lane.busy[i], 0.0, 1.0) * 8) / 8;
     };

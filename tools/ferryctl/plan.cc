@@ -130,15 +130,15 @@ std::string Table(const Recording& recording,
   constexpr int kBarWidth = 22;
   const StepPrediction& any = points.front().prediction;
   std::string table = absl::StrFormat(
-      "Recorded on %s; link %.1f GB/s up, %.1f down.\n"
-      "With nothing moved, saved tensors take %s, and %s pass from the\nfirst "
+      "Recorded on %s; PCIe %.1f GB/s H2D, %.1f GB/s D2H.\n"
+      "With no offloading, saved tensors take %s, and %s pass from the\nfirst "
       "save to the last use. Predicted with compression %s:\n\n"
       "%11s %6s %11s %10s %9s\n",
       Quote(recording.device), recording.step.rates.upload / 1e9,
       recording.step.rates.download / 1e9, FormatBytes(any.needed_bytes),
       FormatNanos(any.compute_nanos),
       Name(recording.options.saved_tensors.compression), "budget", "saved",
-      "to host", "time", "slowdown");
+      "offloaded", "time", "slowdown");
   double worst = 1.1;
   for (const BudgetPoint& point : points) {
     worst = std::max(worst, point.slowdown());
@@ -187,7 +187,7 @@ std::string Json(const Recording& recording,
 absl::StatusOr<std::string> Svg(const Recording& recording) {
   std::vector<Series> series;
   Axis x;
-  Axis y{.title = "time over that with nothing moved", .min = 1, .max = 1.1};
+  Axis y{.title = "step time, relative to no offloading", .min = 1, .max = 1.1};
   for (const Compression each : {Compression::kOff, Compression::kLossless}) {
     SavedTensorOptions options = recording.options.saved_tensors;
     options.compression = each;

@@ -223,7 +223,7 @@ std::string Stalls(const RuntimeStats& stats,
       trace.has_value() ? LongestWaits(*trace) : "");
 }
 
-std::string Link(const RuntimeStats& stats) {
+std::string Transfers(const RuntimeStats& stats) {
   const auto row = [](const char* name, const TransferStats::Direction& way) {
     return Row{name,
                absl::StrCat(way.transfers()),
@@ -232,11 +232,11 @@ std::string Link(const RuntimeStats& stats) {
                Percent(way.utilization()),
                absl::StrFormat("%.1f GB/s", way.bytes_per_second() / 1e9)};
   };
-  return Element("h2", "Link") +
+  return Element("h2", "PCIe transfers") +
          Table({{"Direction", "Transfers", "Bulk", "Express", "Busy",
                  "Rate while busy"},
-                row("To the device", stats.transfer().upload()),
-                row("To the host", stats.transfer().download())});
+                row("Host to device (H2D)", stats.transfer().upload()),
+                row("Device to host (D2H)", stats.transfer().download())});
 }
 
 std::string Memory(const RuntimeStats& stats) {
@@ -248,8 +248,7 @@ std::string Memory(const RuntimeStats& stats) {
   };
   add("Device: saved tensors", saved.peak_device_bytes(),
       FormatBytes(ParseByteSize(saved.device_budget()).value_or(kUnlimited)));
-  add("Device: saved tensors in the trainer's hands",
-      saved.peak_excess_bytes());
+  add("Device: saved tensors beyond the budget", saved.peak_excess_bytes());
   add("Device: streamed weights", stats.residency().peak_device_bytes());
   add("Device: workspaces", stats.buffers().workspace_bytes());
   add("Pinned: the whole pool", stats.pinned_pool().peak_reserved_bytes(),
@@ -281,10 +280,10 @@ std::string ReportPage(const RuntimeStats& stats,
       kHead, Headline(stats), WhatToChange(stats),
       trace.has_value()
           ? Charts(*trace)
-          : Note("For charts of memory and the link over a step, set "
+          : Note("For charts of memory and PCIe traffic over a step, set "
                  "trace.path in the run's config and pass that file too."),
-      Stalls(stats, trace), Link(stats), Memory(stats), AllStatistics(stats),
-      "</html>\n");
+      Stalls(stats, trace), Transfers(stats), Memory(stats),
+      AllStatistics(stats), "</html>\n");
 }
 
 }  // namespace ferry::ferryctl

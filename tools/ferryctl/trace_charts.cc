@@ -184,8 +184,8 @@ std::string ActivityChart(const Trace& trace, const Window& window) {
                      .is_alarm = absl::StartsWith(name, "wait: ")});
   }
   if (lanes.empty()) return "";
-  return LaneChart("Link activity and waits, in device time", TimeAxis(window),
-                   lanes);
+  return LaneChart("PCIe transfers and stalls, in device time",
+                   TimeAxis(window), lanes);
 }
 
 }  // namespace ferry::ferryctl

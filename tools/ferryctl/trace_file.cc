@@ -19,7 +19,7 @@ namespace {
 
 constexpr size_t kMaxRows = 256;
 constexpr int kMaxDepth = 32;
-// Of bytes and of microseconds.
+// The largest count of bytes or of microseconds.
 constexpr double kMaxNumber = 1e16;
 
 // Takes the events one at a time: as a tree, a long trace would fill memory.

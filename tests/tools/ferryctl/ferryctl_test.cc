@@ -112,7 +112,7 @@ TEST(CheckTest, WarnsOfALimitAboveTheMachinesMemoryAndFailsOnAMistake) {
                 ScratchPath("b") + ":2: readback.lag");
 }
 
-// A slow link, so that small tensors show the whole curve.
+// A slow host-device link, so that small tensors show the whole curve.
 class RecordedRunTest : public testing::SimTest {
  protected:
   static constexpr char kTag[] = "<script>alert('x')</script>&";
