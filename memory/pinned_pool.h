@@ -25,8 +25,8 @@ struct Extent;
 // recorded on its storage is done. Blocks keep the pool alive.
 //
 // A call blocks while it pins a new slab. A forked child shares the blocks that
-// the host may read, as it shares cudaHostAlloc's. It need not inherit those
-// that only streams touch, whose slabs are faster to pin for that.
+// the host may read, as it shares cudaHostAlloc's. Blocks that only streams
+// touch may be absent from the child, because such slabs are faster to pin.
 class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
  public:
   // Block addresses and sizes are multiples of this.

@@ -79,7 +79,7 @@ absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
         dst.storage().MarkModified();
         return Fence();
       }
-      // A kernel's scattered accesses are slow across the link, so a large
+      // A kernel's scattered accesses are slow over PCIe, so a large
       // device tensor takes the pinned side's dense layout first.
       const Tensor& pinned = dst.space() == MemorySpace::kPinned ? dst : src;
       if (dst.space() != src.space() && pinned.is_contiguous() &&

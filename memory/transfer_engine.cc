@@ -24,7 +24,7 @@ using RawCopies = absl::InlinedVector<RawCopy, 32>;
 
 constexpr size_t kMinPieceSize = 4 * kKiB;
 
-// Timing a smaller transfer would measure the latency, not the link.
+// Timing a smaller transfer would measure latency, not PCIe bandwidth.
 constexpr size_t kMinTimedSize = kMiB;
 
 // The driver sends a plain upload of up to this size inside the command itself.
@@ -91,8 +91,8 @@ absl::Status Resolve(const Device& device, absl::Span<const CopyRegion> regions,
   return absl::OkStatus();
 }
 
-// Records a copy's fence on its storages. Those that `stream` owns, if it is
-// the copy's own stream, are already in order.
+// Records a copy's fence on its storages. If the copy ran on the caller's
+// `stream`, the storages that this stream owns need no fence.
 void Protect(absl::Span<const CopyRegion> regions, const Fence& fence,
              const Stream* stream) {
   const Storage* last_dst = nullptr;
@@ -112,13 +112,14 @@ void Protect(absl::Span<const CopyRegion> regions, const Fence& fence,
 }  // namespace
 
 struct TransferEngine::State {
-  // Null for a copy that does not cross the link.
+  // Null for a copy that does not cross PCIe.
   Direction* DirectionOf(const CopyRegion& region) {
     if (region.dst->space() == region.src->space()) return nullptr;
     return region.dst->space() == MemorySpace::kDevice ? &upload : &download;
   }
 
-  // Counts copies on the caller's stream, and returns what crosses the link.
+  // Counts copies on the caller's stream, and returns the bytes that cross
+  // PCIe.
   size_t CountInStream(absl::Span<const CopyRegion> regions) {
     size_t size = 0;
     Direction* counted = nullptr;
@@ -142,7 +143,8 @@ struct TransferEngine::State {
   size_t express_limit = 0;
   Direction upload;
   Direction download;
-  // It never yields, so it keeps the copy engine once `upload` has let it in.
+  // This lane never yields, so it keeps the copy engine once it gets it between
+  // two pieces of `upload`.
   std::unique_ptr<Lane> urgent_upload;
 };
 
@@ -285,8 +287,8 @@ absl::Status TransferEngine::TimedWaitFor(Stream& stream, const Fence& fence,
                                           absl::string_view name,
                                           CallSite site) {
   if (fence.empty()) return absl::OkStatus();
-  // Where the host is the bottleneck the fence is mostly done, and asking costs
-  // a fraction of what timing does.
+  // In a host-bound step the fence is usually done already, and one query costs
+  // far less than two timing events.
   if (device().kind() == DeviceKind::kCuda && trace() == nullptr) {
     FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a wait for a transfer"));
     FERRY_ASSIGN_OR_RETURN(const bool done, fence.IsDone());

@@ -38,8 +38,9 @@ struct BulkOptions {
   absl::string_view name = {};
 };
 
-// Owns the link between the host and one device, and the memory on both sides.
-// Components share one engine and keep it alive. Thread-safe.
+// Makes the H2D (upload) and D2H (download) copies of one device, and owns the
+// memory on both sides. Components share one engine and keep it alive.
+// Thread-safe.
 //
 // Every copy records its fence on the storages that it touches and marks its
 // destination modified, so a storage may be dropped as soon as the call

@@ -114,17 +114,18 @@ absl::Status CheckCodedSize(const Tensor& coded_size) {
       reinterpret_cast<uintptr_t>(coded_size.data()) % sizeof(uint64_t) == 0) {
     return absl::OkStatus();
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the coded size goes to one aligned uint64 in pinned memory, not to ",
-      coded_size.layout().ToString(), " in ",
-      MemorySpaceName(coded_size.space()), " memory"));
+  return absl::InvalidArgumentError(
+      absl::StrCat("the compressed size goes to one aligned uint64 in pinned "
+                   "memory, not to ",
+                   coded_size.layout().ToString(), " in ",
+                   MemorySpaceName(coded_size.space()), " memory"));
 }
 
 absl::StatusOr<size_t> ReadSize(const Storage& storage, size_t offset) {
   uint64_t size = 0;
   const std::byte* word = storage.data() + offset;
   FERRY_RETURN_IF_ERROR(storage.device()->NoteHostAccess(
-      "read the coded size", Access::Read(word, sizeof(size))));
+      "read the compressed size", Access::Read(word, sizeof(size))));
   std::memcpy(&size, word, sizeof(size));
   return size;
 }
@@ -206,7 +207,8 @@ absl::StatusOr<size_t> Codec::ReadCodedSize(const Storage& spill) {
   if (spill.space() != MemorySpace::kPinned ||
       spill.size() < sizeof(uint64_t)) {
     return absl::InvalidArgumentError(
-        "the coded size is read from the pinned spill that Encode was given");
+        "the compressed size is read from the pinned spill that Encode was "
+        "given");
   }
   return ReadSize(spill, 0);
 }

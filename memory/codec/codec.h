@@ -38,16 +38,17 @@ struct PlainRange {
   DType dtype = DType::kBytes;
 };
 
-// Codes device memory without loss; docs/codec.md has the format. Thread-safe.
+// Compresses device memory losslessly; docs/codec.md has the format.
+// Thread-safe.
 //
 // Note [Primary and spill]
-// The coded size is known only on the device, and the host does not wait for
-// it. So the coded form is one stream of bytes in two storages:
+// The compressed size is known only on the device, and the host does not wait
+// for it. So the compressed form is one sequence of bytes in two storages:
 //  - `primary`, in device memory, takes as much as fits. Its size is the
-//    caller's guess, from MinCapacity() up; the coded size itself is enough.
+//    caller's guess, from MinCapacity() up; the compressed size is enough.
 //    It holds no address, and may be copied away and back to another place.
 //  - `spill`, in pinned memory and of at least SpillSize() bytes, takes the
-//    coded size and the rest. A bad guess is slower, and still exact.
+//    compressed size and the rest. A bad guess is slower, and still exact.
 // Both start at a multiple of 16 bytes, as all of Ferry's allocations do.
 //
 // Encode and Decode each queue one kernel on `stream` and never block. They can
@@ -61,21 +62,22 @@ class Codec {
   Codec();
   ~Codec();
 
-  // With a `coded_size`, one uint64 in pinned memory, the coded size goes there
-  // and not to the spill, which then need not be kept until it has been read.
+  // With a `coded_size`, one uint64 in pinned memory, the compressed size goes
+  // there and not to the spill, which then need not be kept until it has been
+  // read.
   absl::Status Encode(const PlainRange& src, const Storage& primary,
                       const Storage& spill, Stream& stream,
                       const Tensor& coded_size = {});
 
   // `dst` has the dtype and size that were encoded, and `primary` the size that
-  // it had then. `spill` may be Storage() if the coded size has been seen to be
-  // no more than primary.size(). The coded bytes are trusted: for any that come
-  // from outside the process, use DecodeOnHost.
+  // it had then. `spill` may be Storage() if the compressed size has been seen
+  // to be no more than primary.size(). The compressed bytes are trusted: for
+  // any that come from outside the process, use DecodeOnHost.
   static absl::Status Decode(const PlainRange& dst, const Storage& primary,
                              const Storage& spill, Stream& stream);
 
-  // The coded size that Encode left in `spill`, or in `coded_size`. Call it
-  // only once a fence recorded after that Encode is done.
+  // The compressed size that Encode left in `spill`, or in `coded_size`. Call
+  // it only once a fence recorded after that Encode is done.
   static absl::StatusOr<size_t> ReadCodedSize(const Storage& spill);
   static absl::StatusOr<size_t> ReadCodedSize(const Tensor& coded_size);
 

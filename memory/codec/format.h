@@ -1,5 +1,5 @@
-// The layout of coded data and the encoder's choices, shared by the host code
-// and the kernels so that both make the same records. See docs/codec.md.
+// The layout of compressed data and the encoder's choices, shared by the host
+// code and the kernels so that both make the same records. See docs/codec.md.
 
 #ifndef FERRY_MEMORY_CODEC_FORMAT_H_
 #define FERRY_MEMORY_CODEC_FORMAT_H_
@@ -25,8 +25,8 @@ constexpr bool IsMask(Kind kind) {
   return kind == Kind::kBool || kind == Kind::kUInt8;
 }
 
-// A record codes kWords 16-bit words, which are kRuns runs of kRunWords. On the
-// device a warp takes a record, and each of its lanes a run.
+// A record compresses kWords 16-bit words, which are kRuns runs of kRunWords.
+// On the device a warp takes a record, and each of its lanes a run.
 inline constexpr uint32_t kRuns = 32;
 inline constexpr uint32_t kRunWords = 64;
 inline constexpr uint32_t kWords = kRuns * kRunWords;
@@ -40,7 +40,7 @@ inline constexpr uint32_t kUnit = 16;
 // The most that a record's unary codes and patches may take together.
 inline constexpr uint32_t kMaxTailBytes = 1280;
 
-// The spill starts with the coded size, padded to a unit.
+// The spill starts with the compressed size, padded to a unit.
 inline constexpr size_t kSpillHeaderBytes = kUnit;
 
 inline constexpr uint32_t kMagic = 0x43595246;  // "FRYC"

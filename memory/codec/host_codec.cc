@@ -27,7 +27,7 @@ absl::StatusOr<size_t> EncodeOnHost(DType dtype,
   const size_t most = MaxCodedSize(dtype, plain.size());
   if (coded.size() < most) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "coding ", plain.size(), " bytes may take ", most,
+        "compressing ", plain.size(), " bytes may take ", most,
         ", but there is room for ", coded.size(), "; use MaxCodedSize"));
   }
   return codec::RunOnHost(codec::EncodeJob{.kind = kind,
@@ -41,17 +41,17 @@ absl::StatusOr<CodedInfo> InspectCoded(absl::Span<const std::byte> coded) {
   codec::Header header;
   if (coded.size() < sizeof(header)) {
     return absl::DataLossError(
-        absl::StrCat("coded data starts with a header of ", sizeof(header),
+        absl::StrCat("compressed data starts with a header of ", sizeof(header),
                      " bytes, but there are only ", coded.size()));
   }
   std::memcpy(&header, coded.data(), sizeof(header));
   if (header.magic != codec::kMagic) {
     return absl::DataLossError(
-        "this is not coded data: it does not start with \"FRYC\"");
+        "this is not compressed data: it does not start with \"FRYC\"");
   }
   if (header.version != codec::kVersion) {
     return absl::DataLossError(
-        absl::StrCat("the coded data has format version ", header.version,
+        absl::StrCat("the compressed data has format version ", header.version,
                      ", but this Ferry reads version ", codec::kVersion));
   }
   const std::optional<DType> dtype = codec::DTypeOf(header.kind);
@@ -60,14 +60,14 @@ absl::StatusOr<CodedInfo> InspectCoded(absl::Span<const std::byte> coded) {
       header.coded_size % codec::kUnit != 0 ||
       header.coded_size < MinCapacity(*dtype, header.plain_size) ||
       header.coded_size > MaxCodedSize(*dtype, header.plain_size)) {
-    return absl::DataLossError(
-        absl::StrCat("the header of the coded data is damaged: kind ",
-                     static_cast<int>(header.kind), ", plain size ",
-                     header.plain_size, ", coded size ", header.coded_size));
+    return absl::DataLossError(absl::StrCat(
+        "the header of the compressed data is damaged: kind ",
+        static_cast<int>(header.kind), ", plain size ", header.plain_size,
+        ", compressed size ", header.coded_size));
   }
   if (header.coded_size > coded.size()) {
     return absl::DataLossError(
-        absl::StrCat("the coded data is cut short: ", coded.size(), " of ",
+        absl::StrCat("the compressed data is cut short: ", coded.size(), " of ",
                      header.coded_size, " bytes"));
   }
   return CodedInfo{*dtype, header.plain_size, header.coded_size};
@@ -77,9 +77,9 @@ absl::Status DecodeOnHost(absl::Span<const std::byte> coded,
                           absl::Span<std::byte> plain) {
   FERRY_ASSIGN_OR_RETURN(const CodedInfo info, InspectCoded(coded));
   if (plain.size() != info.plain_size) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the coded data holds ", info.plain_size, " bytes, not ",
-                     plain.size(), "; take the size from InspectCoded"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the compressed data holds ", info.plain_size, " bytes, not ",
+        plain.size(), "; take the size from InspectCoded"));
   }
   FERRY_ASSIGN_OR_RETURN(const codec::Kind kind,
                          codec::CheckCodable(info.dtype, plain.size()));

@@ -14,20 +14,20 @@
 
 namespace ferry {
 
-// What the header of coded data says.
+// What the header of compressed data says.
 struct CodedInfo {
   DType dtype = DType::kBytes;
   size_t plain_size = 0;
   size_t coded_size = 0;
 };
 
-// Codes `plain` into `coded`, which has room for MaxCodedSize() bytes, and
-// returns the coded size.
+// Compresses `plain` into `coded`, which has room for MaxCodedSize() bytes, and
+// returns the compressed size.
 absl::StatusOr<size_t> EncodeOnHost(DType dtype,
                                     absl::Span<const std::byte> plain,
                                     absl::Span<std::byte> coded);
 
-// Reads and checks the header. `coded` may go on past the coded size. A
+// Reads and checks the header. `coded` may go on past the compressed size. A
 // plain_size that it accepts is below 512 times coded.size().
 absl::StatusOr<CodedInfo> InspectCoded(absl::Span<const std::byte> coded);
 

@@ -21,7 +21,7 @@ using Tile = std::array<Words, 2>;
 using Floats = std::array<uint32_t, kWords>;
 
 // Calls `copy(coded, done, count)` for the one or two pieces of the `size`
-// coded bytes from `offset`.
+// compressed bytes from `offset`.
 template <typename AnyJob, typename Copy>
 void ForEachPiece(const AnyJob& job, uint64_t offset, size_t size, Copy copy) {
   const size_t first =
@@ -63,7 +63,7 @@ constexpr uint64_t EntryAt(uint64_t record) {
   return sizeof(Header) + record * sizeof(uint64_t);
 }
 
-// `start` and `end` bound the records among the coded bytes.
+// `start` and `end` bound the records among the compressed bytes.
 absl::Status ReadRecord(const DecodeJob& job, uint64_t number, uint64_t start,
                         uint64_t end, Words& words) {
   uint64_t bits = 0;
@@ -73,7 +73,7 @@ absl::Status ReadRecord(const DecodeJob& job, uint64_t number, uint64_t start,
     return absl::DataLossError("its entry is not valid");
   }
   if (start + entry.offset + entry.size > end) {
-    return absl::DataLossError("it lies past the coded size");
+    return absl::DataLossError("it lies past the compressed size");
   }
   Record record;
   ForEachPiece(job, start + entry.offset, entry.size,
@@ -125,12 +125,12 @@ absl::Status RunOnHost(const DecodeJob& job) {
   if (header.magic != kMagic || header.kind != job.kind ||
       header.plain_size != job.plain_size) {
     return absl::DataLossError(
-        absl::StrCat("these are not coded data for ", job.plain_size,
+        absl::StrCat("these are not compressed data for ", job.plain_size,
                      " bytes of this dtype; decode with what was encoded"));
   }
   if (header.coded_size > job.capacity + job.overflow_size) {
     return absl::DataLossError(absl::StrCat(
-        "the coded size is ", header.coded_size, " bytes, but only ",
+        "the compressed size is ", header.coded_size, " bytes, but only ",
         job.capacity + job.overflow_size, " were given; pass the spill too"));
   }
   Tile tile;
@@ -140,8 +140,8 @@ absl::Status RunOnHost(const DecodeJob& job) {
       const absl::Status status =
           ReadRecord(job, number, start, header.coded_size, tile[part]);
       if (!status.ok()) {
-        return Annotate(status,
-                        absl::StrCat("coded record ", number, " is damaged"));
+        return Annotate(
+            status, absl::StrCat("compressed record ", number, " is damaged"));
       }
     }
     StoreTile(job.kind, tile, job.plain + at,

@@ -8,10 +8,10 @@
 
 namespace ferry::internal::codec {
 
-// Returns the coded size. The job has room for MaxCodedSize() bytes.
+// Returns the compressed size. The job has room for MaxCodedSize() bytes.
 uint64_t RunOnHost(const EncodeJob& job);
 
-// Checks every coded byte that it uses; kDataLoss if they are malformed.
+// Checks every compressed byte that it uses; kDataLoss if they are malformed.
 absl::Status RunOnHost(const DecodeJob& job);
 
 }  // namespace ferry::internal::codec

@@ -16,10 +16,11 @@ struct Job {
   Kind kind = Kind::kBFloat16;
   Plain* plain = nullptr;
   uint64_t plain_size = 0;
-  // The first `capacity` coded bytes, which include the header and the index.
+  // The first `capacity` compressed bytes, which include the header and the
+  // index.
   Coded* primary = nullptr;
   uint64_t capacity = 0;
-  // The coded bytes after those.
+  // The compressed bytes after those.
   Coded* overflow = nullptr;
   uint64_t overflow_size = 0;
 };

@@ -14,9 +14,10 @@ namespace ferry::internal::codec {
 // Note [The cursor]
 // Each block claims room for its records by adding to a word of device memory,
 // which counts both the bytes claimed and the blocks that have claimed. So the
-// last block knows that it is the last, and knows the coded size. It writes the
-// header and `coded_size`, and sets the cursor back to zero for the next kernel
-// on the stream. Records therefore lie in no fixed order, but with no gaps.
+// last block knows that it is the last, and knows the compressed size. It
+// writes the header and `coded_size`, and sets the cursor back to zero for the
+// next kernel on the stream. Records therefore lie in no fixed order, but with
+// no gaps.
 //
 // `cursor` is zero, and no kernel that runs at the same time uses it.
 cudaError_t LaunchEncode(const EncodeJob& job, uint64_t* cursor,

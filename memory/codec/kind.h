@@ -13,7 +13,7 @@ namespace ferry::internal::codec {
 std::optional<Kind> KindOf(DType dtype);
 std::optional<DType> DTypeOf(Kind kind);
 
-// The kind, or why `size` bytes of `dtype` cannot be coded.
+// The kind, or why `size` bytes of `dtype` cannot be compressed.
 absl::StatusOr<Kind> CheckCodable(DType dtype, size_t size);
 
 }  // namespace ferry::internal::codec

@@ -11,7 +11,7 @@ namespace ferry::internal {
 
 // Cuts ranges of the given sizes into pieces, and calls `work(range, offset,
 // size)` for each on a few threads: one core can neither copy nor read as fast
-// as the link. Stops early at an error, and returns it.
+// as PCIe transfers. Stops early at an error, and returns it.
 absl::Status ForEachPiece(
     absl::Span<const size_t> sizes,
     absl::FunctionRef<absl::Status(size_t, size_t, size_t)> work);

@@ -12,7 +12,7 @@ namespace {
 // Note [Copies beside a GEMM]
 // A running GEMM leaves each multiprocessor room for about one warp of 32
 // registers. A larger block waits for the GEMM to end, whatever its stream's
-// priority. So a block here is one such warp, and hides the link's latency by
+// priority. So a block here is one such warp, and hides PCIe latency by
 // having several loads in flight for each thread.
 constexpr unsigned kWarp = 32;
 constexpr unsigned kLoadsInFlight = 4;

@@ -8,7 +8,7 @@
 
 namespace ferry::internal::sim {
 
-// When one direction of the link is busy, in virtual time.
+// When one direction of the host-device link is busy, in virtual time.
 class LinkSchedule {
  public:
   // Takes the first gap of `nanos` at or after `ready`, and returns its end.

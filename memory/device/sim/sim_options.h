@@ -19,7 +19,7 @@ struct SimOptions {
   // another thread calls Resume, or the device fails.
   bool stalls_block_host = false;
 
-  // The virtual clock. Each direction of the link serves one copy at a time.
+  // The virtual clock. Each direction of PCIe serves one copy at a time.
   // Kernels and copies within the device take the time to touch their bytes.
   double link_bytes_per_second = 50e9;
   double device_bytes_per_second = 2e12;

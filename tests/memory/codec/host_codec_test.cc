@@ -173,7 +173,7 @@ TEST(HostCodecTest, RefusesDamagedHeaders) {
     Put(coded, at, value);
     return InspectCoded(coded);
   };
-  FERRY_EXPECT_ERROR(with_byte(0, 'G'), kDataLoss, "not coded data");
+  FERRY_EXPECT_ERROR(with_byte(0, 'G'), kDataLoss, "not compressed data");
   FERRY_EXPECT_ERROR(with_byte(4, 2), kDataLoss, "version 2");
   for (const size_t at : {5, 6, 12, 15, 16, 23, 24}) {
     FERRY_EXPECT_ERROR(with_byte(at, 0xff), kDataLoss, "damaged") << at;
@@ -186,7 +186,7 @@ TEST(HostCodecTest, RefusesDamagedRecords) {
   };
   refuses(OneRecord(uint64_t{1} << 50, 256), "not valid");
   refuses(OneRecord(256 * kUnitOfSize, 1), "not valid");
-  refuses(OneRecord(1, 256), "past the coded size");
+  refuses(OneRecord(1, 256), "past the compressed size");
   refuses(OneRecord(kSignsApart, 256), "contradicts");
   refuses(OneRecord(kSparse, 15), "contradicts");
   refuses(OneRecord(0, 255), "raw body");
