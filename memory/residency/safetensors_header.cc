@@ -261,11 +261,6 @@ absl::string_view OtherFormat(absl::string_view start) {
   if (absl::StartsWith(start, "PK\x03\x04")) {
     return "a zip archive, as torch.save writes; convert it";
   }
-  if (absl::StartsWith(start, "GGUF")) return "a GGUF file; convert it";
-  if (absl::StartsWithIgnoreCase(start, "<!doc") ||
-      absl::StartsWithIgnoreCase(start, "<html")) {
-    return "a web page; download the raw file";
-  }
   return {};
 }
 
