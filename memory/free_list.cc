@@ -1,6 +1,7 @@
 #include "ferry/memory/free_list.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -20,8 +21,11 @@ void FreeList::Insert(Extent extent) {
     extent.fences.Merge(other.fences);
   };
   const auto next = by_address_.lower_bound(extent.address);
+  assert(next == by_address_.end() ||
+         extent.address + extent.size <= next->first);
   if (next != by_address_.begin()) {
     const Extent& before = std::prev(next)->second;
+    assert(before.address + before.size <= extent.address);
     if (before.slab == extent.slab &&
         before.address + before.size == extent.address) {
       absorb(std::prev(next));
@@ -31,10 +35,22 @@ void FreeList::Insert(Extent extent) {
       extent.address + extent.size == next->first) {
     absorb(next);
   }
+  Add(std::move(extent));
+}
+
+void FreeList::Add(Extent extent) {
   const uintptr_t address = extent.address;
   bytes_ += extent.size;
-  by_size_.emplace(extent.size, address);
-  by_address_.emplace(address, std::move(extent));
+  if (spare_address_node_.empty()) {
+    by_size_.emplace(extent.size, address);
+    by_address_.emplace(address, std::move(extent));
+    return;
+  }
+  spare_size_node_.value() = {extent.size, address};
+  by_size_.insert(std::exchange(spare_size_node_, {}));
+  spare_address_node_.key() = address;
+  spare_address_node_.mapped() = std::move(extent);
+  by_address_.insert(std::exchange(spare_address_node_, {}));
 }
 
 std::optional<Extent> FreeList::TakeBestFit(size_t size) {
@@ -42,8 +58,8 @@ std::optional<Extent> FreeList::TakeBestFit(size_t size) {
   if (fit == by_size_.end()) return std::nullopt;
   Extent extent = Remove(by_address_.find(fit->second));
   if (extent.size > size) {
-    Insert({extent.address + size, extent.size - size, extent.slab,
-            extent.fences});
+    Add({extent.address + size, extent.size - size, extent.slab,
+         extent.fences});
     extent.size = size;
   }
   return extent;
@@ -68,9 +84,9 @@ std::vector<Extent> FreeList::TakeAll() {
 }
 
 Extent FreeList::Remove(Map::iterator it) {
-  Extent extent = std::move(it->second);
-  by_address_.erase(it);
-  by_size_.erase({extent.size, extent.address});
+  Extent extent = std::exchange(it->second, {});
+  spare_address_node_ = by_address_.extract(it);
+  spare_size_node_ = by_size_.extract({extent.size, extent.address});
   bytes_ -= extent.size;
   return extent;
 }
@@ -86,6 +102,7 @@ size_t NextSlabSize(size_t request, size_t reserved, size_t room) {
 
 size_t NextSlabSizeForPieces(size_t request, size_t free, size_t reserved,
                              size_t room) {
+  assert(free < request);
   if (request < 32 * kMiB) return NextSlabSize(request - free, reserved, room);
   return std::min(RoundUp(request - free, 2 * kMiB), room);
 }

@@ -44,11 +44,18 @@ class FreeList {
 
  private:
   using Map = std::map<uintptr_t, Extent>;
+  using SizeIndex = std::set<std::pair<size_t, uintptr_t>>;
 
+  // Adds an extent that cannot be merged with a neighbour.
+  void Add(Extent extent);
   Extent Remove(Map::iterator it);
 
   Map by_address_;
-  std::set<std::pair<size_t, uintptr_t>> by_size_;
+  SizeIndex by_size_;
+  // The nodes that Remove freed last. Splitting or merging an extent reuses
+  // them, and so allocates nothing.
+  Map::node_type spare_address_node_;
+  SizeIndex::node_type spare_size_node_;
   size_t bytes_ = 0;
 };
 

@@ -4,12 +4,12 @@
 #include <array>
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 
 namespace ferry::internal {
@@ -19,7 +19,7 @@ namespace ferry::internal {
 // Note [Yielding the copy engine]
 // A copy engine stays with a stream for as long as that stream has copies
 // ready, whatever their size or priority, so one gigabyte holds up everybody
-// else's copies for 18 ms. It does look at other streams when this one has to
+// else's copies for 18 ms. It serves other streams only when this one has to
 // wait. So a lane is two streams that take turns, each piece waiting for the
 // piece before. Unlike a kernel between the pieces, that needs no free
 // multiprocessor.
@@ -44,14 +44,17 @@ class Lane {
   explicit Lane(size_t piece_size) : piece_size_(piece_size) {}
 
   absl::StatusOr<Queued> Enqueue(absl::Span<const RawCopy> copies,
-                                 const FenceSet& after, bool timed);
-  Stream& current() { return *streams_[turn_]; }
+                                 const FenceSet& after, bool timed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Stream& current() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return *streams_[turn_];
+  }
 
   const size_t piece_size_;
-  std::mutex mutex_;
   std::array<std::shared_ptr<Stream>, 2> streams_;
-  size_t turn_ = 0;
-  size_t bytes_this_turn_ = 0;
+  absl::Mutex mutex_;
+  size_t turn_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t bytes_this_turn_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry::internal

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -17,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/free_list.h"
@@ -27,13 +27,26 @@ namespace ferry {
 
 using internal::Extent;
 using internal::FreeList;
+using internal::MutexLock;
 using internal::Slab;
 
-// Methods that take `lock` release it around their slow parts.
 struct PinnedPool::State {
-  using Lock = std::unique_lock<std::mutex>;
+  // Work that is too slow to do under the lock. A caller plans it under the
+  // lock, calls Run outside, and calls Finish as soon as it has the lock again,
+  // so that no other thread takes the new slab first.
+  struct SlowStep {
+    size_t slab_size = 0;  // Of a slab to pin, if above zero.
+    bool inherited = false;
+    FenceSet wait_for;
+    std::vector<std::unique_ptr<Slab>> unpin;
+    // What Run leaves for Finish.
+    absl::Status status;
+    std::unique_ptr<Slab> slab;
+    int64_t pinning_ns = 0;
+  };
 
-  size_t room() const {
+  size_t room() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    assert(stats.reserved_bytes <= stats.limit_bytes);
     return RoundDown(stats.limit_bytes - stats.reserved_bytes, kAlignment);
   }
 
@@ -44,14 +57,17 @@ struct PinnedPool::State {
     FreeList in_flight;
   };
 
-  Shelf& ShelfOf(const Slab& slab) { return shelves[slab.inherited() ? 1 : 0]; }
+  Shelf& ShelfOf(const Slab& slab) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return shelves[slab.inherited() ? 1 : 0];
+  }
 
-  // Those that a request may use, the best first.
-  absl::Span<Shelf> ShelvesFor(bool host_reads) {
+  // The shelves that a request may use, the best first.
+  absl::Span<Shelf> ShelvesFor(bool host_reads)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return absl::MakeSpan(shelves).subspan(host_reads ? 1 : 0);
   }
 
-  size_t free_bytes() const {
+  size_t free_bytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     size_t bytes = 0;
     for (const Shelf& shelf : shelves) {
       bytes += shelf.idle.bytes() + shelf.in_flight.bytes();
@@ -59,13 +75,14 @@ struct PinnedPool::State {
     return bytes;
   }
 
-  void Free(Extent extent) {
+  void Free(Extent extent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     Shelf& shelf = ShelfOf(*slabs.at(extent.slab));
     (extent.fences.empty() ? shelf.idle : shelf.in_flight)
         .Insert(std::move(extent));
   }
 
-  std::optional<Extent> TakeBestFit(size_t size, Request request) {
+  std::optional<Extent> TakeBestFit(size_t size, Request request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     for (Shelf& shelf : ShelvesFor(HostReads(request))) {
       std::optional<Extent> extent = shelf.idle.TakeBestFit(size);
       if (!extent && request != Request::kForHost) {
@@ -76,8 +93,10 @@ struct PinnedPool::State {
     return std::nullopt;
   }
 
-  // Idle memory is left to the host's requests, which can use no other.
-  std::optional<Extent> TakeUpTo(size_t size) {
+  // Prefers blocks in flight, because requests for the host can use only idle
+  // ones.
+  std::optional<Extent> TakeUpTo(size_t size)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     for (Shelf& shelf : shelves) {
       if (shelf.in_flight.count() > 0) return shelf.in_flight.TakeUpTo(size);
       if (shelf.idle.count() > 0) return shelf.idle.TakeUpTo(size);
@@ -90,7 +109,7 @@ struct PinnedPool::State {
   }
 
   // Moves the extents whose work is done from `in_flight` to `idle`.
-  absl::Status Reap() {
+  absl::Status Reap() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     absl::Status status;
     for (Shelf& shelf : shelves) {
       for (Extent& extent : shelf.in_flight.TakeAll()) {
@@ -101,7 +120,7 @@ struct PinnedPool::State {
     return status;
   }
 
-  FenceSet InFlightFences() {
+  FenceSet InFlightFences() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     FenceSet fences;
     for (Shelf& shelf : shelves) {
       for (Extent& extent : shelf.in_flight.TakeAll()) {
@@ -112,80 +131,113 @@ struct PinnedPool::State {
     return fences;
   }
 
-  // Pins a slab, or waits for the thread that is pinning one. Either way the
-  // caller then looks again.
-  absl::Status Grow(Lock& lock, size_t size, bool host_reads) {
-    if (growing) {
-      grown.wait(lock, [this] { return !growing; });
-      return absl::OkStatus();
+  // Plans to pin a slab, or waits for the thread that is pinning one. Either
+  // way the caller then looks at the free lists again.
+  SlowStep PlanGrowth(size_t size, bool host_reads)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    assert(size > 0 && size <= room());
+    if (!may_grow) {
+      mutex.Await(absl::Condition(&may_grow));
+      return {};
     }
-    growing = true;
+    may_grow = false;
     // No other slab can follow the last, so it has to serve every request.
-    const bool inherited = host_reads || size == room();
-    lock.unlock();
-    const int64_t start = MonotonicNanos();
-    absl::StatusOr<std::unique_ptr<Slab>> slab =
-        Slab::Create(device, size, inherited);
-    lock.lock();
-    growing = false;
-    grown.notify_all();
-    FERRY_RETURN_IF_ERROR(slab.status());
-    stats.pinning_ns += MonotonicNanos() - start;
-    stats.reserved_bytes += size;
-    stats.peak_reserved_bytes =
-        std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
-    ++stats.slabs_pinned;
-    const uintptr_t address = (*slab)->address();
-    ShelfOf(**slab).idle.Insert({address, size, address, {}});
-    slabs.emplace(address, *std::move(slab));
-    return absl::OkStatus();
+    return {.slab_size = size, .inherited = host_reads || size == room()};
   }
 
-  // Unpins the slabs that are wholly idle, and returns whether there were any.
-  bool UnpinIdle(Lock& lock) {
-    std::vector<std::unique_ptr<Slab>> unused;
+  // Plans to unpin the slabs that are wholly idle.
+  SlowStep PlanUnpinning() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    SlowStep step;
     for (auto it = slabs.begin(); it != slabs.end();) {
       if (ShelfOf(*it->second)
               .idle.TakeExactly(it->first, it->second->size())) {
         stats.reserved_bytes -= it->second->size();
-        unused.push_back(std::move(it->second));
+        step.unpin.push_back(std::move(it->second));
         it = slabs.erase(it);
       } else {
         ++it;
       }
     }
-    const bool any = !unused.empty();
-    lock.unlock();
-    unused.clear();
-    lock.lock();
-    return any;
+    return step;
   }
 
-  // Takes one step towards a free block of `size` bytes.
-  absl::Status MakeRoom(Lock& lock, size_t size, bool host_reads) {
+  // Plans one step towards a free block of `size` bytes.
+  absl::StatusOr<SlowStep> PlanRoom(size_t size, bool host_reads)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     if (size <= room()) {
-      return Grow(lock,
-                  internal::NextSlabSize(size, stats.reserved_bytes, room()),
-                  host_reads);
+      return PlanGrowth(
+          internal::NextSlabSize(size, stats.reserved_bytes, room()),
+          host_reads);
     }
     if (size > stats.limit_bytes - stats.live_bytes) return Exhausted(size);
-    const FenceSet fences = InFlightFences();
-    if (fences.empty()) {
-      return UnpinIdle(lock) ? absl::OkStatus() : Exhausted(size);
+    if (FenceSet fences = InFlightFences(); !fences.empty()) {
+      ++stats.limit_waits;
+      return SlowStep{.wait_for = std::move(fences)};
     }
-    ++stats.limit_waits;
-    lock.unlock();
-    absl::Status status = fences.Synchronize();
-    lock.lock();
-    return status;
+    SlowStep step = PlanUnpinning();
+    if (step.unpin.empty()) return Exhausted(size);
+    return step;
   }
 
-  void CountLive(size_t size) {
+  void Run(SlowStep& step) const ABSL_LOCKS_EXCLUDED(mutex) {
+    step.unpin.clear();
+    step.status = step.wait_for.Synchronize();
+    if (step.slab_size == 0) return;
+    const int64_t start = MonotonicNanos();
+    absl::StatusOr<std::unique_ptr<Slab>> slab =
+        Slab::Create(device, step.slab_size, step.inherited);
+    step.pinning_ns = MonotonicNanos() - start;
+    step.status = slab.status();
+    if (slab.ok()) step.slab = *std::move(slab);
+  }
+
+  absl::Status Finish(SlowStep& step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    if (step.slab_size > 0) may_grow = true;
+    if (step.slab == nullptr) return step.status;
+    stats.pinning_ns += step.pinning_ns;
+    stats.reserved_bytes += step.slab_size;
+    stats.peak_reserved_bytes =
+        std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
+    ++stats.slabs_pinned;
+    const uintptr_t address = step.slab->address();
+    ShelfOf(*step.slab).idle.Insert({address, step.slab_size, address, {}});
+    slabs.emplace(address, std::move(step.slab));
+    return absl::OkStatus();
+  }
+
+  // One free extent of `size` bytes. It makes room if the request allows that.
+  absl::StatusOr<Extent> TakeWhole(size_t size, Request request)
+      ABSL_LOCKS_EXCLUDED(mutex) {
+    SlowStep step;
+    for (bool first = true;; first = false, Run(step)) {
+      const MutexLock lock(&mutex);
+      FERRY_RETURN_IF_ERROR(Finish(step));
+      std::optional<Extent> extent;
+      if (first) extent = TakeBestFit(size, request);
+      if (!extent) {
+        FERRY_RETURN_IF_ERROR(Reap());
+        extent = TakeBestFit(size, request);
+      }
+      if (extent) {
+        CountLive(size);
+        return *std::move(extent);
+      }
+      if (request == Request::kTryForStreams) {
+        return absl::ResourceExhaustedError(absl::StrCat(
+            "no free piece of pinned memory has ", FormatBytes(size)));
+      }
+      FERRY_ASSIGN_OR_RETURN(step, PlanRoom(size, HostReads(request)));
+    }
+  }
+
+  void CountLive(size_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     stats.live_bytes += size;
+    assert(stats.live_bytes <= stats.reserved_bytes);
     stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes);
   }
 
-  absl::Status Exhausted(size_t size) const {
+  absl::Status Exhausted(size_t size) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     const bool fragmented = size <= stats.limit_bytes - stats.live_bytes;
     return absl::ResourceExhaustedError(
         absl::StrCat(FormatBytes(size), " of pinned memory are needed",
@@ -203,13 +255,14 @@ struct PinnedPool::State {
   }
 
   std::shared_ptr<Device> device;
-  std::mutex mutex;
-  std::condition_variable grown;
-  bool growing = false;
-  std::map<uintptr_t, std::unique_ptr<Slab>> slabs;
-  // Of the slabs that a forked child lacks, and of those that it inherits.
-  std::array<Shelf, 2> shelves;
-  Stats stats;
+  absl::Mutex mutex;
+  // False while a thread is pinning a slab.
+  bool may_grow ABSL_GUARDED_BY(mutex) = true;
+  std::map<uintptr_t, std::unique_ptr<Slab>> slabs ABSL_GUARDED_BY(mutex);
+  // The first is for slabs that a forked child lacks, the second for those that
+  // it inherits.
+  std::array<Shelf, 2> shelves ABSL_GUARDED_BY(mutex);
+  Stats stats ABSL_GUARDED_BY(mutex);
 };
 
 class PinnedPool::Block final : public StorageOwner {
@@ -220,7 +273,8 @@ class PinnedPool::Block final : public StorageOwner {
   ~Block() override {
     State& state = *pool_->state_;
     if (state.device->InForkedChild()) return;
-    const std::scoped_lock lock(state.mutex);
+    const MutexLock lock(&state.mutex);
+    assert(extent_.size <= state.stats.live_bytes);
     state.stats.live_bytes -= extent_.size;
     state.Free(std::move(extent_));
   }
@@ -243,16 +297,19 @@ absl::StatusOr<std::shared_ptr<PinnedPool>> PinnedPool::Create(
   auto state = std::make_unique<State>();
   state->device = std::move(device);
   const size_t limit = options.limit ? *options.limit : DefaultPinnedLimit();
-  state->stats.limit_bytes = limit;
   if (options.reserve > std::min(limit, kMaxBytes)) {
     return absl::InvalidArgumentError(absl::StrCat(
         "pinned_pool.reserve is ", FormatBytes(options.reserve),
         ", but the limit is ", FormatBytes(std::min(limit, kMaxBytes)),
         "; reserve less, or raise pinned_pool.limit"));
   }
-  if (const size_t size = RoundDown(options.reserve, kAlignment); size > 0) {
-    State::Lock lock(state->mutex);
-    FERRY_RETURN_IF_ERROR(state->Grow(lock, size, /*host_reads=*/true));
+  State::SlowStep step = {.slab_size = RoundDown(options.reserve, kAlignment),
+                          .inherited = true};
+  state->Run(step);
+  {
+    const MutexLock lock(&state->mutex);
+    state->stats.limit_bytes = limit;
+    FERRY_RETURN_IF_ERROR(state->Finish(step));
   }
   return std::shared_ptr<PinnedPool>(new PinnedPool(std::move(state)));
 }
@@ -262,6 +319,7 @@ PinnedPool::PinnedPool(std::unique_ptr<State> state)
 
 PinnedPool::~PinnedPool() {
   if (device().InForkedChild()) return;
+  const MutexLock lock(&state_->mutex);
   device().Fail(state_->InFlightFences().Synchronize());
 }
 
@@ -282,25 +340,11 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(
                               nullptr, nullptr)},
                      {}};
   }
-  const size_t padded = RoundUp(size, kAlignment);
-  State::Lock lock(state.mutex);
-  std::optional<Extent> extent = state.TakeBestFit(padded, request);
-  while (!extent) {
-    FERRY_RETURN_IF_ERROR(state.Reap());
-    extent = state.TakeBestFit(padded, request);
-    if (extent) break;
-    if (request == Request::kTryForStreams) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "no free piece of pinned memory has ", FormatBytes(padded)));
-    }
-    FERRY_RETURN_IF_ERROR(
-        state.MakeRoom(lock, padded, State::HostReads(request)));
-  }
-  state.CountLive(padded);
-  lock.unlock();
+  FERRY_ASSIGN_OR_RETURN(Extent extent,
+                         state.TakeWhole(RoundUp(size, kAlignment), request));
   Scattered result;
-  result.after = extent->fences;
-  result.pieces.push_back(Lend(*std::move(extent), size));
+  result.after = extent.fences;
+  result.pieces.push_back(Lend(std::move(extent), size));
   return result;
 }
 
@@ -342,68 +386,72 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
   State& state = *state_;
   FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
   const size_t padded = RoundUp(size, kAlignment);
-  State::Lock lock(state.mutex);
-  while (state.free_bytes() < padded) {
-    if (padded - state.free_bytes() > state.room()) {
-      return state.Exhausted(padded);
+  for (State::SlowStep step;; state.Run(step)) {
+    const MutexLock lock(&state.mutex);
+    FERRY_RETURN_IF_ERROR(state.Finish(step));
+    const size_t free = state.free_bytes();
+    if (free < padded) {
+      if (padded - free > state.room()) return state.Exhausted(padded);
+      step = state.PlanGrowth(
+          internal::NextSlabSizeForPieces(
+              padded, free, state.stats.reserved_bytes, state.room()),
+          /*host_reads=*/false);
+      continue;
     }
-    FERRY_RETURN_IF_ERROR(
-        state.Grow(lock,
-                   internal::NextSlabSizeForPieces(padded, state.free_bytes(),
-                                                   state.stats.reserved_bytes,
-                                                   state.room()),
-                   /*host_reads=*/false));
+    state.CountLive(padded);
+    Scattered result;
+    for (size_t left = size; left > 0;) {
+      Extent extent = *state.TakeUpTo(RoundUp(left, kAlignment));
+      const size_t used = std::min(left, extent.size);
+      left -= used;
+      result.after.Merge(extent.fences);
+      result.pieces.push_back(Lend(std::move(extent), used));
+    }
+    return result;
   }
-  state.CountLive(padded);
-  Scattered result;
-  for (size_t left = size; left > 0;) {
-    const size_t wanted = RoundUp(left, kAlignment);
-    Extent extent = state.TakeUpTo(wanted).value_or(Extent());
-    const size_t used = std::min(left, extent.size);
-    left -= used;
-    result.after.Merge(extent.fences);
-    result.pieces.push_back(Lend(std::move(extent), used));
-  }
-  return result;
 }
 
 absl::Status PinnedPool::KeepFree(size_t size) {
   State& state = *state_;
   FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
-  State::Lock lock(state.mutex);
-  while (state.free_bytes() < size && state.room() > 0) {
-    // Not just the shortfall: slabs cut to fit one step's blocks would be of no
-    // use to slightly larger ones in the next.
+  for (State::SlowStep step;; state.Run(step)) {
+    const MutexLock lock(&state.mutex);
+    FERRY_RETURN_IF_ERROR(state.Finish(step));
     const size_t room = state.room();
-    FERRY_RETURN_IF_ERROR(
-        state.Grow(lock,
-                   internal::NextSlabSize(std::min(size, room),
-                                          state.stats.reserved_bytes, room),
-                   /*host_reads=*/false));
+    if (state.free_bytes() >= size || room == 0) return absl::OkStatus();
+    // Pin more than the shortfall: slabs cut to fit one step's blocks would be
+    // of no use to slightly larger ones in the next.
+    step = state.PlanGrowth(
+        internal::NextSlabSize(std::min(size, room), state.stats.reserved_bytes,
+                               room),
+        /*host_reads=*/false);
   }
-  return absl::OkStatus();
 }
 
 absl::Status PinnedPool::Trim() {
   FERRY_RETURN_IF_ERROR(device().health());
   device().RunDeferred();
-  State::Lock lock(state_->mutex);
-  FERRY_RETURN_IF_ERROR(state_->Reap());
-  state_->UnpinIdle(lock);
+  State::SlowStep step;
+  {
+    const MutexLock lock(&state_->mutex);
+    FERRY_RETURN_IF_ERROR(state_->Reap());
+    step = state_->PlanUnpinning();
+  }
+  state_->Run(step);
   return device().health();
 }
 
 Device& PinnedPool::device() const { return *state_->device; }
 
 PinnedPool::Stats PinnedPool::stats() const {
-  const std::scoped_lock lock(state_->mutex);
+  const MutexLock lock(&state_->mutex);
   Stats stats = state_->stats;
   stats.slabs = state_->slabs.size();
   return stats;
 }
 
 void PinnedPool::ResetPeaks() {
-  const std::scoped_lock lock(state_->mutex);
+  const MutexLock lock(&state_->mutex);
   state_->stats.peak_reserved_bytes = state_->stats.reserved_bytes;
   state_->stats.peak_live_bytes = state_->stats.live_bytes;
 }

@@ -4,20 +4,21 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
-#include <mutex>
 #include <utility>
-#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/process.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
@@ -59,18 +60,18 @@ struct Uses {
   }
 
   FenceSet fences;
-  std::vector<std::shared_ptr<Stream>> readers;
+  absl::InlinedVector<std::shared_ptr<Stream>, 1> readers;
 };
 
-// What is left of a storage after its last handle has gone.
+// What has to be released, in stream order, once a storage's last handle is
+// gone.
 struct Remains {
   // Frees the bytes after their uses. Returns false if a graph capture forbids
   // that for now.
   bool Free() {
     if (Capturing()) return false;
-    const absl::Status status = OrderAfterUses();
     // Nothing runs on a failed device, so the bytes can go all the same.
-    if (device != nullptr) device->Fail(status);
+    device().Fail(OrderAfterUses());
     owner.reset();
     return true;
   }
@@ -89,7 +90,20 @@ struct Remains {
     return fences.Synchronize();
   }
 
-  std::shared_ptr<Device> device;
+  // Pageable storage learns its device from the first use recorded on it, so
+  // every storage that has uses has a device.
+  void Hold(Device& user) {
+    if (stream == nullptr && held_device == nullptr) {
+      held_device = user.shared_from_this();
+    }
+  }
+
+  Device& device() const {
+    assert(stream != nullptr || held_device != nullptr);
+    return stream != nullptr ? stream->device() : *held_device;
+  }
+
+  std::shared_ptr<Device> held_device;  // Null if `stream` holds the device.
   std::shared_ptr<Stream> stream;
   std::unique_ptr<StorageOwner> owner;
   Uses uses;
@@ -97,48 +111,53 @@ struct Remains {
 
 }  // namespace
 
-struct Storage::Rep {
+struct Storage::Rep : Shared {
+  Rep(const Header& header, std::unique_ptr<StorageOwner> held_owner,
+      std::shared_ptr<Gauge> gauge)
+      : Shared{header, std::make_shared<std::atomic<uint64_t>>(0)},
+        live_bytes(std::move(gauge)) {
+    if (live_bytes != nullptr) live_bytes->Add(size);
+    if (stream != nullptr) {
+      remains.stream = stream->shared_from_this();
+    } else if (device != nullptr) {
+      remains.Hold(*device);
+    }
+    remains.owner = std::move(held_owner);
+  }
+
   ~Rep() {
     if (live_bytes != nullptr) live_bytes->Subtract(size);
-    if (remains.uses.empty()) return;
-    if (remains.device != nullptr && remains.device->InForkedChild()) return;
+    if (remains.uses.empty() || remains.device().InForkedChild()) return;
     if (remains.Free()) return;
-    // Uses are only ever recorded with a device at hand.
-    const std::shared_ptr<Device> device = remains.device;
-    device->Defer([rest = std::make_shared<Remains>(std::move(remains))] {
+    const std::shared_ptr<Device> held = remains.device().shared_from_this();
+    held->Defer([rest = std::make_shared<Remains>(std::move(remains))] {
       return rest->Free();
     });
   }
 
-  // Pageable storage learns its device from the first use recorded on it.
-  void NoteDevice(Device& device) {
-    if (remains.device == nullptr) remains.device = device.shared_from_this();
-  }
-
-  std::byte* data = nullptr;
-  size_t size = 0;
-  MemorySpace space = MemorySpace::kPageable;
-  uint64_t id = NextUniqueId();
-  std::shared_ptr<std::atomic<uint64_t>> version =
-      std::make_shared<std::atomic<uint64_t>>(0);
-  std::shared_ptr<Gauge> live_bytes;
-  std::mutex mutex;  // Guards `remains.uses`.
-  Remains remains;
+  const std::shared_ptr<Gauge> live_bytes;
+  absl::Mutex mutex;
+  Remains remains ABSL_GUARDED_BY(mutex);
 };
+
+constinit const Storage::Header Storage::kNoBytes;
 
 Storage::Storage(void* data, size_t size, MemorySpace space, Device* device,
                  Stream* stream, std::unique_ptr<StorageOwner> owner,
-                 std::shared_ptr<Gauge> live_bytes)
-    : rep_(std::make_shared<Rep>()) {
-  rep_->data = static_cast<std::byte*>(data);
-  rep_->size = size;
-  rep_->space = space;
-  if (device != nullptr) rep_->NoteDevice(*device);
-  if (stream != nullptr) rep_->remains.stream = stream->shared_from_this();
-  rep_->remains.owner = std::move(owner);
-  if (live_bytes != nullptr) live_bytes->Add(size);
-  rep_->live_bytes = std::move(live_bytes);
+                 std::shared_ptr<Gauge> live_bytes) {
+  assert((stream != nullptr) == (space == MemorySpace::kDevice));
+  assert((device == nullptr) == (space == MemorySpace::kPageable));
+  const Header header = {.data = static_cast<std::byte*>(data),
+                         .size = size,
+                         .space = space,
+                         .stream = stream,
+                         .device = device,
+                         .owner = owner.get(),
+                         .id = NextUniqueId()};
+  rep_ = std::make_shared<Rep>(header, std::move(owner), std::move(live_bytes));
 }
+
+inline Storage::Rep& Storage::rep() const { return static_cast<Rep&>(*rep_); }
 
 Storage Storage::WrapDevice(void* data, size_t size, Stream& stream,
                             std::unique_ptr<StorageOwner> owner) {
@@ -149,7 +168,7 @@ Storage Storage::WrapDevice(void* data, size_t size, Stream& stream,
 absl::StatusOr<Storage> Storage::WrapPinned(
     void* data, size_t size, Device& device,
     std::unique_ptr<StorageOwner> owner) {
-  // The `host` back end has no link, so any memory will do.
+  // The `host` back end copies with memcpy, so it needs no pinned memory.
   if (size > 0 && device.kind() != DeviceKind::kHost) {
     const auto* first = static_cast<const std::byte*>(data);
     for (const std::byte* byte : {first, first + size - 1}) {
@@ -190,35 +209,6 @@ absl::StatusOr<Storage> Storage::AllocatePageable(size_t size) {
   return WrapPageable(data, size, std::make_unique<PageableOwner>(data, size));
 }
 
-std::byte* Storage::data() const { return rep_ ? rep_->data : nullptr; }
-
-size_t Storage::size() const { return rep_ ? rep_->size : 0; }
-
-MemorySpace Storage::space() const {
-  return rep_ ? rep_->space : MemorySpace::kPageable;
-}
-
-Stream* Storage::stream() const {
-  return rep_ ? rep_->remains.stream.get() : nullptr;
-}
-
-Device* Storage::device() const {
-  return space() == MemorySpace::kPageable ? nullptr
-                                           : rep_->remains.device.get();
-}
-
-StorageOwner* Storage::owner() const {
-  return rep_ ? rep_->remains.owner.get() : nullptr;
-}
-
-uint64_t Storage::id() const { return rep_ ? rep_->id : 0; }
-
-uint64_t Storage::version() const { return rep_ ? rep_->version->load() : 0; }
-
-void Storage::MarkModified() const {
-  if (rep_) ++*rep_->version;
-}
-
 std::shared_ptr<const std::atomic<uint64_t>> Storage::WatchVersion() const {
   return rep_ ? rep_->version : std::make_shared<std::atomic<uint64_t>>(0);
 }
@@ -231,26 +221,28 @@ void Storage::RecordFence(const Fence& fence, CallSite site) const {
   if (!rep_ || fence.empty()) return;
   const Event& event = *fence.event();
   if (event.device().OmitsWaitAt(site)) return;
-  const std::scoped_lock lock(rep_->mutex);
-  rep_->NoteDevice(event.device());
-  rep_->remains.uses.fences.Add(fence);
+  Rep& state = rep();
+  const internal::MutexLock lock(&state.mutex);
+  state.remains.Hold(event.device());
+  state.remains.uses.fences.Add(fence);
 }
 
 void Storage::RecordStream(Stream& reader, CallSite site) const {
   if (!rep_ || &reader == stream() || reader.device().OmitsWaitAt(site)) return;
-  std::shared_ptr<Stream> held = reader.shared_from_this();
-  const std::scoped_lock lock(rep_->mutex);
-  rep_->NoteDevice(reader.device());
-  std::vector<std::shared_ptr<Stream>>& readers = rep_->remains.uses.readers;
-  if (std::ranges::find(readers, held) == readers.end()) {
-    readers.push_back(std::move(held));
+  Rep& state = rep();
+  const internal::MutexLock lock(&state.mutex);
+  for (const std::shared_ptr<Stream>& known : state.remains.uses.readers) {
+    if (known.get() == &reader) return;
   }
+  state.remains.Hold(reader.device());
+  state.remains.uses.readers.push_back(reader.shared_from_this());
 }
 
 absl::StatusOr<FenceSet> Storage::RecordedUses() const {
   if (!rep_) return FenceSet();
-  const std::scoped_lock lock(rep_->mutex);
-  return rep_->remains.uses.AsFences();
+  Rep& state = rep();
+  const internal::MutexLock lock(&state.mutex);
+  return state.remains.uses.AsFences();
 }
 
 absl::string_view MemorySpaceName(MemorySpace space) {

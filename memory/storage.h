@@ -65,25 +65,27 @@ class Storage {
   explicit operator bool() const { return rep_ != nullptr; }
   void Reset() { rep_.reset(); }
 
-  std::byte* data() const;
-  size_t size() const;
-  MemorySpace space() const;
+  std::byte* data() const { return header().data; }
+  size_t size() const { return header().size; }
+  MemorySpace space() const { return header().space; }
 
   // The owning stream of device storage; otherwise null.
-  Stream* stream() const;
+  Stream* stream() const { return header().stream; }
 
   // The device of device and pinned storage; otherwise null.
-  Device* device() const;
+  Device* device() const { return header().device; }
 
-  StorageOwner* owner() const;
+  StorageOwner* owner() const { return header().owner; }
 
   // Identity is id() and version(), never an address. Ids are never reused.
-  uint64_t id() const;
-  uint64_t version() const;
+  uint64_t id() const { return header().id; }
+  uint64_t version() const { return rep_ ? rep_->version->load() : 0; }
 
   // Raises the version. Ferry calls it when it writes; the trainer calls it
   // when its own kernels overwrite bytes that Ferry may have seen.
-  void MarkModified() const;
+  void MarkModified() const {
+    if (rep_) ++*rep_->version;
+  }
 
   // The version, in a form that outlives the bytes.
   std::shared_ptr<const std::atomic<uint64_t>> WatchVersion() const;
@@ -109,13 +111,32 @@ class Storage {
  private:
   friend class DeviceAllocator;
   friend class PinnedPool;
-  struct Rep;
+
+  // The fields that never change, and so are read without a lock.
+  struct Header {
+    std::byte* data = nullptr;
+    size_t size = 0;
+    MemorySpace space = MemorySpace::kPageable;
+    Stream* stream = nullptr;
+    Device* device = nullptr;
+    StorageOwner* owner = nullptr;
+    uint64_t id = 0;
+  };
+  struct Shared : Header {
+    std::shared_ptr<std::atomic<uint64_t>> version;
+  };
+  struct Rep;  // Derives from Shared.
+
+  static const Header kNoBytes;
+
+  const Header& header() const { return rep_ ? *rep_ : kNoBytes; }
+  inline Rep& rep() const;
 
   Storage(void* data, size_t size, MemorySpace space, Device* device,
           Stream* stream, std::unique_ptr<StorageOwner> owner,
           std::shared_ptr<Gauge> live_bytes = nullptr);
 
-  std::shared_ptr<Rep> rep_;
+  std::shared_ptr<Shared> rep_;
 };
 
 // "device", "pinned" or "pageable".

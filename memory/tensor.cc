@@ -106,11 +106,7 @@ absl::StatusOr<Tensor> Tensor::View(Storage storage, Layout layout,
         layout.ToString(), " at byte ", offset, " spans ", layout.span_bytes(),
         " bytes, but its storage has ", storage.size(), " in all"));
   }
-  Tensor tensor;
-  tensor.storage_ = std::move(storage);
-  tensor.layout_ = std::move(layout);
-  tensor.offset_ = offset;
-  return tensor;
+  return Tensor(std::move(storage), std::move(layout), offset);
 }
 
 absl::StatusOr<Tensor> Tensor::View(Storage storage, DType dtype,
@@ -121,8 +117,12 @@ absl::StatusOr<Tensor> Tensor::View(Storage storage, DType dtype,
 }
 
 Tensor Tensor::Bytes(Storage storage) {
-  const auto size = static_cast<int64_t>(std::min(storage.size(), kMaxBytes));
-  return *View(std::move(storage), DType::kBytes, {size});
+  Tensor tensor;
+  Layout& layout = tensor.layout_;
+  layout.numel_ = layout.span_bytes_ = std::min(storage.size(), kMaxBytes);
+  layout.shape_[0] = static_cast<int64_t>(layout.numel_);
+  tensor.storage_ = std::move(storage);
+  return tensor;
 }
 
 }  // namespace ferry

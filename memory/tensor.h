@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
@@ -52,6 +53,8 @@ class Layout {
   bool operator==(const Layout&) const = default;
 
  private:
+  friend class Tensor;
+
   Dims shape_ = {0};
   Dims strides_ = {1};
   size_t numel_ = 0;
@@ -99,6 +102,11 @@ class Tensor {
   bool is_contiguous() const { return layout_.is_contiguous(); }
 
  private:
+  Tensor(Storage&& storage, Layout&& layout, size_t offset)
+      : storage_(std::move(storage)),
+        layout_(std::move(layout)),
+        offset_(offset) {}
+
   Storage storage_;
   Layout layout_;
   size_t offset_ = 0;

@@ -4,19 +4,19 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {
 namespace {
 
-// Adding looks for finished intervals each time this many more are pending.
+// Add collects the finished intervals each time this many more are pending.
 constexpr size_t kCollectEvery = 16;
 
 // CUDA gives elapsed times as floats, so the anchor is kept within a second of
@@ -31,6 +31,7 @@ absl::StatusOr<std::unique_ptr<Timeline>> Timeline::Create(
   if (trace != nullptr) {
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Stream> idle,
                            device.CreateStream({.name = "clock"}));
+    const internal::MutexLock lock(&timeline->mutex_);
     FERRY_ASSIGN_OR_RETURN(timeline->anchor_, idle->RecordTimed());
     // The host's clock is read as soon after the device's as it can be.
     for (bool done = false; !done;) {
@@ -44,7 +45,7 @@ absl::StatusOr<std::unique_ptr<Timeline>> Timeline::Create(
 
 void Timeline::Add(const char* track, absl::string_view name, uint64_t bytes,
                    Fence begin, Fence end) {
-  const std::scoped_lock lock(mutex_);
+  const internal::MutexLock lock(&mutex_);
   Track& entry = tracks_[track];
   entry.pending.push_back({trace_ ? std::string(name) : std::string(), bytes,
                            std::move(begin), std::move(end)});
@@ -52,7 +53,7 @@ void Timeline::Add(const char* track, absl::string_view name, uint64_t bytes,
 }
 
 Timeline::Totals Timeline::totals(absl::string_view track) {
-  const std::scoped_lock lock(mutex_);
+  const internal::MutexLock lock(&mutex_);
   const auto it = tracks_.find(track);
   if (it == tracks_.end()) return {};
   CollectTrack(it->first, it->second);
@@ -60,15 +61,17 @@ Timeline::Totals Timeline::totals(absl::string_view track) {
 }
 
 std::map<std::string, Timeline::Totals> Timeline::AllTotals() {
-  Collect();
-  const std::scoped_lock lock(mutex_);
+  const internal::MutexLock lock(&mutex_);
   std::map<std::string, Totals> all;
-  for (const auto& [name, track] : tracks_) all.emplace(name, track.totals);
+  for (auto& [name, track] : tracks_) {
+    CollectTrack(name, track);
+    all.emplace(name, track.totals);
+  }
   return all;
 }
 
 void Timeline::Collect() {
-  const std::scoped_lock lock(mutex_);
+  const internal::MutexLock lock(&mutex_);
   for (auto& [name, track] : tracks_) CollectTrack(name, track);
 }
 

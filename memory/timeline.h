@@ -5,12 +5,12 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/trace_sink.h"
 #include "ferry/memory/device/device.h"
 
@@ -60,16 +60,17 @@ class Timeline {
   };
 
   Timeline() = default;
-  void CollectTrack(absl::string_view name, Track& track);
+  void CollectTrack(absl::string_view name, Track& track)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Emit(absl::string_view track, const Interval& interval,
-                    int64_t nanos);
+                    int64_t nanos) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::shared_ptr<TraceSink> trace_;
-  std::mutex mutex_;
-  std::map<absl::string_view, Track> tracks_;
+  absl::Mutex mutex_;
+  std::map<absl::string_view, Track> tracks_ ABSL_GUARDED_BY(mutex_);
   // A fence and its time on the trace's clock.
-  Fence anchor_;
-  int64_t anchor_ns_ = 0;
+  Fence anchor_ ABSL_GUARDED_BY(mutex_);
+  int64_t anchor_ns_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry

@@ -2,6 +2,7 @@
 #define FERRY_MEMORY_BASE_COUNTERS_H_
 
 #include <atomic>
+#include <cassert>
 #include <cstdint>
 
 namespace ferry {
@@ -25,7 +26,11 @@ class Gauge {
     while (seen < now && !peak_.compare_exchange_weak(seen, now)) {
     }
   }
-  void Subtract(uint64_t n) { value_.fetch_sub(n, std::memory_order_relaxed); }
+  void Subtract(uint64_t n) {
+    [[maybe_unused]] const uint64_t before =
+        value_.fetch_sub(n, std::memory_order_relaxed);
+    assert(before >= n);
+  }
   void ResetPeak() { peak_.store(value(), std::memory_order_relaxed); }
 
   uint64_t value() const { return value_.load(std::memory_order_relaxed); }

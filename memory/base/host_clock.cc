@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -28,7 +29,7 @@ void HostClock::SampleEvery(int64_t interval_ns,
   sample_ = std::move(sample);
 }
 
-void HostClock::SampleIfDue(int64_t now_ns) {
+inline void HostClock::SampleIfDue(int64_t now_ns) {
   int64_t due_ns = next_sample_ns_.load(kRelaxed);
   if (now_ns >= due_ns && sample_ &&
       next_sample_ns_.compare_exchange_strong(due_ns, now_ns + interval_ns_)) {
@@ -68,7 +69,7 @@ HostScope::HostScope(HostClock& clock, HostWork work) : work_(work) {
   Open();
   if (!IsCounted(work)) return;
   clock.SampleIfDue(since_ns_);
-  clock.Add(work, {.calls = 1});
+  clock.accounts_[static_cast<size_t>(work)].calls.fetch_add(1, kRelaxed);
 }
 
 HostScope::HostScope(WaitingForDevice) : waiting_(true) {
@@ -80,6 +81,7 @@ HostScope::HostScope(WaitingForDevice) : waiting_(true) {
 
 HostScope::~HostScope() {
   if (clock_ == nullptr) return;
+  assert(innermost == this);
   const int64_t now_ns = MonotonicNanos();
   Charge(now_ns);
   if (IsCounted(work_)) clock_->last_end_ns_.store(now_ns, kRelaxed);
@@ -87,16 +89,18 @@ HostScope::~HostScope() {
   if (outer_ != nullptr) outer_->since_ns_ = now_ns;
 }
 
-void HostScope::Open() {
+inline void HostScope::Open() {
   since_ns_ = MonotonicNanos();
   outer_ = std::exchange(innermost, this);
   if (outer_ != nullptr) outer_->Charge(since_ns_);
 }
 
-void HostScope::Charge(int64_t now_ns) {
+inline void HostScope::Charge(int64_t now_ns) {
   const int64_t nanos = now_ns - std::exchange(since_ns_, now_ns);
-  clock_->Add(work_, waiting_ ? HostClock::Totals{.device_wait_ns = nanos}
-                              : HostClock::Totals{.work_ns = nanos});
+  if (!IsCounted(work_)) return;
+  HostClock::Account& account = clock_->accounts_[static_cast<size_t>(work_)];
+  (waiting_ ? account.device_wait_ns : account.work_ns)
+      .fetch_add(nanos, kRelaxed);
 }
 
 }  // namespace ferry::internal

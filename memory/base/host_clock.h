@@ -61,7 +61,7 @@ class HostClock {
     std::atomic<int64_t> device_wait_ns{0};
   };
 
-  void SampleIfDue(int64_t now_ns);
+  inline void SampleIfDue(int64_t now_ns);
 
   std::array<Account, kCounted> accounts_;
   std::atomic<int64_t> last_end_ns_{0};
@@ -89,9 +89,9 @@ class HostScope {
 
  private:
   // Takes over the thread's time from the scope around it.
-  void Open();
+  inline void Open();
   // Charges the time up to `now_ns`.
-  void Charge(int64_t now_ns);
+  inline void Charge(int64_t now_ns);
 
   HostClock* clock_ = nullptr;  // Null unless it was opened.
   HostWork work_ = HostWork::kCallback;

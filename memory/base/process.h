@@ -1,6 +1,7 @@
 #ifndef FERRY_MEMORY_BASE_PROCESS_H_
 #define FERRY_MEMORY_BASE_PROCESS_H_
 
+#include <atomic>
 #include <cstdint>
 
 namespace ferry {
@@ -16,9 +17,14 @@ class ForkDetector {
 
   // Whether this process is a fork of the one that made the detector. Makes no
   // system call.
-  bool InChild() const;
+  bool InChild() const {
+    return generation_ != forks_.load(std::memory_order_relaxed);
+  }
 
  private:
+  // How many forks lie between the first detector's process and this one.
+  static std::atomic<uint64_t> forks_;
+
   uint64_t generation_;
 };
 

@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -17,6 +16,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
@@ -71,7 +71,8 @@ absl::StatusOr<std::shared_ptr<T>> Find(const ByName<T>& all,
 }  // namespace
 
 struct BufferRegistry::State {
-  absl::Status CheckFree(absl::Span<const std::string> names) const {
+  absl::Status CheckFree(absl::Span<const std::string> names) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     for (const std::string& name : names) {
       if (name.empty() || buffers.contains(name) || rings.contains(name)) {
         return NameError(name);
@@ -83,9 +84,9 @@ struct BufferRegistry::State {
   std::shared_ptr<TransferEngine> engine;
   std::unique_ptr<GlobalMemoryBuffer> workspaces;
   // Not held while allocating, so names are checked before and after.
-  mutable std::mutex mutex;
-  ByName<MemoryBuffer> buffers;
-  ByName<RingMemBuffer> rings;
+  mutable absl::Mutex mutex;
+  ByName<MemoryBuffer> buffers ABSL_GUARDED_BY(mutex);
+  ByName<RingMemBuffer> rings ABSL_GUARDED_BY(mutex);
 };
 
 absl::StatusOr<BufferRegistry::Footprint> BufferRegistry::Measure(
@@ -150,13 +151,13 @@ BufferRegistry::~BufferRegistry() = default;
 absl::StatusOr<std::shared_ptr<MemoryBuffer>> BufferRegistry::Allocate(
     const MemoryBuffer::Options& options, Stream& stream) {
   {
-    const std::lock_guard lock(state_->mutex);
+    const internal::MutexLock lock(&state_->mutex);
     FERRY_RETURN_IF_ERROR(state_->CheckFree({options.name}));
   }
   FERRY_ASSIGN_OR_RETURN(
       std::shared_ptr<MemoryBuffer> buffer,
       MemoryBuffer::Create(*state_->engine, options, stream));
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   FERRY_RETURN_IF_ERROR(state_->CheckFree({options.name}));
   state_->buffers[options.name] = buffer;
   return buffer;
@@ -167,13 +168,13 @@ absl::StatusOr<std::shared_ptr<RingMemBuffer>> BufferRegistry::AllocateRing(
   FERRY_RETURN_IF_ERROR(RingMemBuffer::SizeInBytes(options).status());
   const std::vector<std::string> names = NamesOf(options);
   {
-    const std::lock_guard lock(state_->mutex);
+    const internal::MutexLock lock(&state_->mutex);
     FERRY_RETURN_IF_ERROR(state_->CheckFree(names));
   }
   FERRY_ASSIGN_OR_RETURN(
       std::shared_ptr<RingMemBuffer> ring,
       RingMemBuffer::Create(*state_->engine, options, stream));
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   FERRY_RETURN_IF_ERROR(state_->CheckFree(names));
   state_->rings[options.buffer.name] = ring;
   for (const auto& buffer : ring->buffers()) {
@@ -184,13 +185,13 @@ absl::StatusOr<std::shared_ptr<RingMemBuffer>> BufferRegistry::AllocateRing(
 
 absl::StatusOr<std::shared_ptr<MemoryBuffer>> BufferRegistry::Get(
     absl::string_view name) const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   return Find(state_->buffers, "buffer", name);
 }
 
 absl::StatusOr<std::shared_ptr<RingMemBuffer>> BufferRegistry::GetRing(
     absl::string_view name) const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   return Find(state_->rings, "ring", name);
 }
 
@@ -199,7 +200,7 @@ absl::Status BufferRegistry::Remove(absl::string_view name) {
   std::shared_ptr<RingMemBuffer> ring;
   std::shared_ptr<MemoryBuffer> buffer;
   State& state = *state_;
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   if (const auto found = state.rings.find(name); found != state.rings.end()) {
     ring = std::move(found->second);
     state.rings.erase(found);
@@ -227,7 +228,7 @@ GlobalMemoryBuffer& BufferRegistry::workspaces() const {
 
 BufferRegistry::Stats BufferRegistry::stats() const {
   Stats stats = {.workspaces = state_->workspaces->stats()};
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   for (const auto& [name, buffer] : state_->buffers) {
     stats.buffers.push_back(buffer->stats());
     (buffer->options().space == MemorySpace::kDevice ? stats.device_bytes

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/buffers/reuse_guard.h"
 #include "ferry/memory/device/device.h"
@@ -35,16 +35,16 @@ struct GlobalMemoryBuffer::State {
                               std::unique_ptr<internal::ReuseGuard>& fresh);
 
   std::shared_ptr<TransferEngine> engine;
-  mutable std::mutex mutex;
-  std::map<Key, Workspace> workspaces;
-  bool frozen = false;
-  uint64_t allocations = 0;
+  mutable absl::Mutex mutex;
+  std::map<Key, Workspace> workspaces ABSL_GUARDED_BY(mutex);
+  bool frozen ABSL_GUARDED_BY(mutex) = false;
+  uint64_t allocations ABSL_GUARDED_BY(mutex) = 0;
 };
 
 absl::StatusOr<Storage> GlobalMemoryBuffer::State::Use(
     const Key& key, const Layout& layout, Stream& stream, bool capturing,
     std::unique_ptr<internal::ReuseGuard>& fresh) {
-  const std::lock_guard lock(mutex);
+  const internal::MutexLock lock(&mutex);
   const auto found = workspaces.find(key);
   const bool exists = found != workspaces.end();
   const size_t size = exists ? found->second.guard->storage().size() : 0;
@@ -114,18 +114,18 @@ absl::StatusOr<Tensor> GlobalMemoryBuffer::GetTensor(
 }
 
 void GlobalMemoryBuffer::Freeze() {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   state_->frozen = true;
 }
 
 void GlobalMemoryBuffer::Unfreeze() {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   state_->frozen = false;
   for (auto& [key, workspace] : state_->workspaces) workspace.captured = false;
 }
 
 GlobalMemoryBuffer::Stats GlobalMemoryBuffer::stats() const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   Stats stats = {.workspaces = state_->workspaces.size(),
                  .allocations = state_->allocations};
   for (const auto& [key, workspace] : state_->workspaces) {

@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -16,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/buffers/reuse_guard.h"
@@ -92,13 +92,14 @@ struct MemoryBuffer::State {
   const std::shared_ptr<internal::BufferEpoch> epoch =
       std::make_shared<internal::BufferEpoch>();
 
-  mutable std::mutex mutex;
-  internal::ReuseGuard guard;
-  size_t used = 0;  // In bytes, like the high-water mark.
-  size_t high_water = 0;
-  uint64_t allocations = 0;
-  uint64_t samples = 0;
-  double sampled_bytes = 0;
+  mutable absl::Mutex mutex;
+  internal::ReuseGuard guard ABSL_GUARDED_BY(mutex);
+  // Both are in bytes.
+  size_t used ABSL_GUARDED_BY(mutex) = 0;
+  size_t high_water ABSL_GUARDED_BY(mutex) = 0;
+  uint64_t allocations ABSL_GUARDED_BY(mutex) = 0;
+  uint64_t samples ABSL_GUARDED_BY(mutex) = 0;
+  double sampled_bytes ABSL_GUARDED_BY(mutex) = 0;
 };
 
 absl::StatusOr<MemoryBuffer::State::Claim> MemoryBuffer::State::Take(
@@ -107,7 +108,7 @@ absl::StatusOr<MemoryBuffer::State::Claim> MemoryBuffer::State::Take(
   if (!layout.ok()) return Annotate(layout.status(), epoch->label);
   const size_t size = layout->nbytes();
 
-  const std::lock_guard lock(mutex);
+  const internal::MutexLock lock(&mutex);
   // An empty view takes no padding.
   const size_t start = options.alignment == 0 || size == 0
                            ? used
@@ -139,7 +140,7 @@ absl::StatusOr<MemoryBuffer::State::Claim> MemoryBuffer::State::Take(
 }
 
 void MemoryBuffer::State::GiveBack(const Claim& claim) {
-  const std::lock_guard lock(mutex);
+  const internal::MutexLock lock(&mutex);
   --allocations;
   // If another thread has taken a part since, this one stays a gap.
   if (claim.view.stale() || used != claim.new_used) return;
@@ -247,7 +248,7 @@ absl::StatusOr<BufferView> MemoryBuffer::Add(const Tensor& source,
 
 absl::StatusOr<BufferView> MemoryBuffer::GetData() {
   State& state = *state_;
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   const auto numel =
       static_cast<int64_t>(state.used / SizeOf(state.options.dtype));
   FERRY_ASSIGN_OR_RETURN(Tensor view,
@@ -262,13 +263,13 @@ absl::StatusOr<BufferView> MemoryBuffer::GetData() {
 
 absl::Status MemoryBuffer::RecordStream(Stream& reader, CallSite site) {
   if (reader.device().OmitsWaitAt(site)) return absl::OkStatus();
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   return state_->guard.Join(reader);
 }
 
 absl::Status MemoryBuffer::Reset() {
   State& state = *state_;
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   FERRY_RETURN_IF_ERROR(state.guard.NextRound());
   state.used = 0;
   ++state.epoch->resets;
@@ -293,13 +294,13 @@ const MemoryBuffer::Options& MemoryBuffer::options() const {
 }
 
 size_t MemoryBuffer::numel_in_use() const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   return state_->used / SizeOf(state_->options.dtype);
 }
 
 MemoryBuffer::Stats MemoryBuffer::stats() const {
   const State& state = *state_;
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   Stats stats = {.name = state.options.name,
                  .capacity_bytes = state.data.nbytes(),
                  .in_use_bytes = state.used,

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -12,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/quote.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/buffers/memory_buffer.h"
@@ -56,7 +56,7 @@ absl::StatusOr<std::unique_ptr<RingMemBuffer>> RingMemBuffer::Create(
 }
 
 absl::StatusOr<std::shared_ptr<MemoryBuffer>> RingMemBuffer::GetNextBuffer() {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(&mutex_);
   const std::shared_ptr<MemoryBuffer>& buffer = buffers_[next_];
   if (const size_t in_use = buffer->numel_in_use(); in_use > 0) {
     return absl::FailedPreconditionError(

@@ -3,13 +3,13 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/buffers/memory_buffer.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/transfer_engine.h"
@@ -49,8 +49,8 @@ class RingMemBuffer {
       : buffers_(std::move(buffers)) {}
 
   const std::vector<std::shared_ptr<MemoryBuffer>> buffers_;
-  std::mutex mutex_;
-  size_t next_ = 0;
+  absl::Mutex mutex_;
+  size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry

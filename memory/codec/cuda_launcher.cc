@@ -3,11 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/codec/format.h"
 #include "ferry/memory/codec/job.h"
@@ -40,7 +40,7 @@ struct CudaLauncher::Cursor {
 absl::StatusOr<std::shared_ptr<CudaLauncher::Cursor>> CudaLauncher::CursorOf(
     Stream& stream) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(&mutex_);
     for (const auto& cursor : cursors_) {
       if (cursor->stream.get() == &stream) return cursor;
     }
@@ -50,7 +50,7 @@ absl::StatusOr<std::shared_ptr<CudaLauncher::Cursor>> CudaLauncher::CursorOf(
   auto cursor = std::make_shared<Cursor>(stream, word);
   FERRY_RETURN_IF_ERROR(stream.Fill(word, 0, sizeof(uint64_t)));
   std::shared_ptr<Cursor> oldest;  // Freed outside the lock.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(&mutex_);
   if (cursors_.size() == kMaxStreams) {
     oldest = std::move(cursors_.front());
     cursors_.erase(cursors_.begin());

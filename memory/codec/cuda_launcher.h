@@ -3,11 +3,11 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/codec/job.h"
 #include "ferry/memory/device/device.h"
 
@@ -28,8 +28,9 @@ class CudaLauncher {
 
   absl::StatusOr<std::shared_ptr<Cursor>> CursorOf(Stream& stream);
 
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<Cursor>> cursors_;  // The oldest first.
+  absl::Mutex mutex_;
+  // The oldest comes first.
+  std::vector<std::shared_ptr<Cursor>> cursors_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal::codec

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -11,13 +10,14 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 
 namespace ferry::internal {
 
 std::shared_ptr<Stream> StreamRegistry::FindOrAdd(
     void* handle, absl::FunctionRef<std::shared_ptr<Stream>()> make) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(&mutex_);
   std::weak_ptr<Stream>& entry = streams_[handle];
   std::shared_ptr<Stream> stream = entry.lock();
   if (stream != nullptr) return stream;
@@ -32,11 +32,17 @@ std::shared_ptr<Stream> StreamRegistry::FindOrAdd(
 
 std::vector<std::shared_ptr<Stream>> StreamRegistry::LiveStreams() {
   std::vector<std::shared_ptr<Stream>> live;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(&mutex_);
   for (const auto& [handle, entry] : streams_) {
     if (auto stream = entry.lock()) live.push_back(std::move(stream));
   }
   return live;
+}
+
+void EventPool::Return(const Device& device, std::unique_ptr<Event> event) {
+  if (device.InForkedChild()) return;
+  const MutexLock lock(&mutex_);
+  idle_.push_back(std::move(event));
 }
 
 absl::Status CheckAllocation(const Device& device, size_t size,

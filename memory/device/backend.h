@@ -6,11 +6,11 @@
 #include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 
 namespace ferry::internal {
@@ -25,9 +25,30 @@ class StreamRegistry {
   std::vector<std::shared_ptr<Stream>> LiveStreams();
 
  private:
-  std::mutex mutex_;
-  std::map<void*, std::weak_ptr<Stream>> streams_;
-  size_t sweep_at_ = 0;
+  absl::Mutex mutex_;
+  std::map<void*, std::weak_ptr<Stream>> streams_ ABSL_GUARDED_BY(mutex_);
+  size_t sweep_at_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// The events of one device that no fence refers to. Thread-safe.
+class EventPool {
+ public:
+  // Null if the pool is empty. `T` is the type of every event in the pool.
+  template <typename T>
+  std::unique_ptr<T> Take() {
+    const MutexLock lock(&mutex_);
+    if (idle_.empty()) return nullptr;
+    std::unique_ptr<T> event(static_cast<T*>(idle_.back().release()));
+    idle_.pop_back();
+    return event;
+  }
+
+  // What Event::Recycle calls. In a forked child it deletes the event instead.
+  void Return(const Device& device, std::unique_ptr<Event> event);
+
+ private:
+  absl::Mutex mutex_;
+  std::vector<std::unique_ptr<Event>> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The checks of Device::Allocate and Device::Free on their arguments.

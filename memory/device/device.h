@@ -6,13 +6,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/process.h"
 #include "ferry/memory/device/fence.h"       // IWYU pragma: export
 #include "ferry/memory/device/operations.h"  // IWYU pragma: export
@@ -25,6 +25,9 @@ enum class DeviceKind : uint8_t { kCuda, kHost, kSim };
 struct StreamOptions {
   std::string name = "stream";  // For `sim`'s reports and for profilers.
   bool high_priority = false;   // Affects kernels, not copies.
+  // False promises that no graph capture will ever include the stream, which
+  // saves a query of the driver in each call.
+  bool may_be_captured = true;
 };
 
 struct DeviceStats {
@@ -122,7 +125,11 @@ class Device : public std::enable_shared_from_this<Device> {
 
   // OK, or the first sticky error. Once there is one, or in a forked child,
   // every call that queues or waits fails with it.
-  absl::Status health() const;
+  absl::Status health() const {
+    const bool ok =
+        !failed_.load(std::memory_order_acquire) && !InForkedChild();
+    return ok ? absl::OkStatus() : StickyError();
+  }
 
   // Makes `error` sticky. For faults that nothing can recover from, and for
   // destructors, which have nobody to return an error to. OK is ignored.
@@ -139,12 +146,14 @@ class Device : public std::enable_shared_from_this<Device> {
   Device() = default;
 
  private:
+  absl::Status StickyError() const;
+
   ForkDetector fork_;
   std::atomic<bool> failed_{false};
   std::atomic<bool> has_deferred_{false};
-  mutable std::mutex mutex_;
-  absl::Status error_;
-  std::vector<std::function<bool()>> deferred_;
+  mutable absl::Mutex mutex_;
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::function<bool()>> deferred_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry

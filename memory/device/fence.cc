@@ -1,9 +1,13 @@
 #include "ferry/memory/device/fence.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cassert>
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <thread>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -13,6 +17,23 @@
 #include "ferry/memory/device/device.h"
 
 namespace ferry {
+
+Fence::Fence(std::unique_ptr<Event> event, const Stream& stream,
+             uint64_t sequence)
+    : event_(event.release()) {
+  assert(event_->fences_ == 0);
+  event_->fences_.store(1, std::memory_order_relaxed);
+  event_->device_ = stream.device_;
+  event_->stream_id_ = stream.id();
+  event_->sequence_ = sequence;
+}
+
+void Fence::Release() {
+  if (event_->fences_.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+  // The device owns the pool that the event returns to.
+  const std::shared_ptr<Device> device = std::move(event_->device_);
+  event_->Recycle(*device);
+}
 
 absl::StatusOr<bool> Fence::IsDone() const {
   return empty() ? true : event_->IsDone();
@@ -59,12 +80,6 @@ absl::StatusOr<int64_t> Fence::NanosSince(const Fence& start) const {
   return event_->NanosSince(*start.event_);
 }
 
-bool Fence::Covers(const Fence& other) const {
-  if (other.empty()) return true;
-  return !empty() && event_->stream_id() == other.event_->stream_id() &&
-         event_->sequence() >= other.event_->sequence();
-}
-
 void FenceSet::Add(const Fence& fence) {
   if (fence.empty()) return;
   for (Fence& held : fences_) {
@@ -75,10 +90,6 @@ void FenceSet::Add(const Fence& fence) {
     }
   }
   fences_.push_back(fence);
-}
-
-void FenceSet::Merge(const FenceSet& other) {
-  for (const Fence& fence : other) Add(fence);
 }
 
 absl::StatusOr<bool> FenceSet::DropDone() {

@@ -1,6 +1,7 @@
 #ifndef FERRY_MEMORY_DEVICE_FENCE_H_
 #define FERRY_MEMORY_DEVICE_FENCE_H_
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -14,20 +15,16 @@
 namespace ferry {
 
 class Device;
+class Stream;
 
 // Where a wait was written. Callers leave it at its default; `sim` uses it to
 // leave one wait out (Device::OmitsWaitAt).
 using CallSite = std::source_location;
 
 // What a back end implements behind a Fence: an event that has been recorded
-// once and is not recorded again while this object lives. Thread-safe.
+// once, and is not recorded again while any fence refers to it. Thread-safe.
 class Event {
  public:
-  // `sequence` rises with the event's position in its stream.
-  Event(std::shared_ptr<Device> device, uint64_t stream_id, uint64_t sequence)
-      : device_(std::move(device)),
-        stream_id_(stream_id),
-        sequence_(sequence) {}
   virtual ~Event() = default;
 
   virtual absl::StatusOr<bool> IsDone() = 0;
@@ -39,9 +36,16 @@ class Event {
   uint64_t sequence() const { return sequence_; }
 
  private:
+  friend class Fence;
+
+  // Called when the last fence is gone. A back end that reuses its events takes
+  // this one back here. The event no longer holds `device`.
+  virtual void Recycle(const Device& /*device*/) { delete this; }
+
+  std::atomic<uint32_t> fences_{0};
   std::shared_ptr<Device> device_;
-  uint64_t stream_id_;
-  uint64_t sequence_;
+  uint64_t stream_id_ = 0;
+  uint64_t sequence_ = 0;
 };
 
 // A point in a stream, done once all the work queued before it has finished.
@@ -50,7 +54,22 @@ class Event {
 class Fence {
  public:
   Fence() = default;
-  explicit Fence(std::shared_ptr<Event> event) : event_(std::move(event)) {}
+  // For back ends: takes an event that has just been recorded on `stream`.
+  // `sequence` rises with the event's position in that stream.
+  Fence(std::unique_ptr<Event> event, const Stream& stream, uint64_t sequence);
+
+  Fence(const Fence& other) noexcept : event_(other.event_) {
+    if (!empty()) event_->fences_.fetch_add(1, std::memory_order_relaxed);
+  }
+  Fence(Fence&& other) noexcept
+      : event_(std::exchange(other.event_, nullptr)) {}
+  Fence& operator=(Fence other) noexcept {
+    std::swap(event_, other.event_);
+    return *this;
+  }
+  ~Fence() {
+    if (!empty()) Release();
+  }
 
   // Never blocks. Once it has returned true the host may touch what the work
   // before the fence touched.
@@ -69,13 +88,20 @@ class Fence {
 
   // Whether waiting for this fence is known to make waiting for `other`
   // needless: `other` is empty, or no later in the same stream.
-  bool Covers(const Fence& other) const;
+  bool Covers(const Fence& other) const {
+    return other.empty() ||
+           (!empty() && event_->stream_id_ == other.event_->stream_id_ &&
+            event_->sequence_ >= other.event_->sequence_);
+  }
 
   bool empty() const { return event_ == nullptr; }
-  Event* event() const { return event_.get(); }
+  Event* event() const { return event_; }
 
  private:
-  std::shared_ptr<Event> event_;
+  void Release();
+
+  // The event counts its fences itself, so that making one allocates nothing.
+  Event* event_ = nullptr;
 };
 
 // The latest fence of each of several streams. Thread-compatible.
@@ -86,7 +112,9 @@ class FenceSet {
   FenceSet(const Fence& fence) { Add(fence); }  // NOLINT(*-explicit-*)
 
   void Add(const Fence& fence);
-  void Merge(const FenceSet& other);
+  void Merge(const FenceSet& other) {
+    for (const Fence& fence : other) Add(fence);
+  }
 
   // Drops the fences that are done, and returns whether none is left.
   absl::StatusOr<bool> DropDone();

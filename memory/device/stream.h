@@ -88,6 +88,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
   explicit Stream(std::shared_ptr<Device> device);
 
  private:
+  friend class Fence;
+
   // `event` comes from another stream of the same kind of device.
   virtual absl::Status WaitForEvent(Event& event) = 0;
 

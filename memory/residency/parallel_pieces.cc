@@ -3,8 +3,8 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 
 namespace ferry::internal {
 namespace {
@@ -19,32 +20,28 @@ namespace {
 constexpr size_t kPieceSize = 8 * kMiB;
 constexpr size_t kMaxThreads = 8;
 
+struct Piece {
+  size_t range;
+  size_t offset;
+  size_t size;
+};
+
 struct Job {
   void Run() {
-    std::unique_lock lock(mutex);
-    while (status.ok() && range < sizes.size()) {
-      const size_t size = std::min(kPieceSize, sizes[range] - offset);
-      if (size == 0) {
-        ++range;
-        offset = 0;
-        continue;
-      }
-      const size_t my_range = range;
-      const size_t my_offset = offset;
-      offset += size;
-      lock.unlock();
-      const absl::Status result = work(my_range, my_offset, size);
-      lock.lock();
+    for (size_t i = next++; i < pieces.size(); i = next++) {
+      const absl::Status result =
+          work(pieces[i].range, pieces[i].offset, pieces[i].size);
+      const MutexLock lock(&mutex);
       status.Update(result);
+      if (!status.ok()) return;
     }
   }
 
-  absl::Span<const size_t> sizes;
   absl::FunctionRef<absl::Status(size_t, size_t, size_t)> work;
-  std::mutex mutex;
-  size_t range = 0;
-  size_t offset = 0;
-  absl::Status status;
+  std::vector<Piece> pieces;
+  std::atomic<size_t> next{0};
+  absl::Mutex mutex;
+  absl::Status status ABSL_GUARDED_BY(mutex);
 };
 
 void* RunJob(void* job) {
@@ -57,12 +54,17 @@ void* RunJob(void* job) {
 absl::Status ForEachPiece(
     absl::Span<const size_t> sizes,
     absl::FunctionRef<absl::Status(size_t, size_t, size_t)> work) {
+  Job job = {.work = work};
   size_t total = 0;
-  for (const size_t size : sizes) total += size;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    total += sizes[i];
+    for (size_t at = 0; at < sizes[i]; at += kPieceSize) {
+      job.pieces.push_back({i, at, std::min(kPieceSize, sizes[i] - at)});
+    }
+  }
   const size_t threads =
       std::min({kMaxThreads, size_t{std::thread::hardware_concurrency()},
                 total / kPieceSize});
-  Job job = {.sizes = sizes, .work = work};
   // std::thread would throw where the system has no more threads to give.
   std::vector<pthread_t> helpers;
   for (size_t i = 1; i < threads; ++i) {
@@ -72,6 +74,7 @@ absl::Status ForEachPiece(
   }
   job.Run();
   for (const pthread_t helper : helpers) pthread_join(helper, nullptr);
+  const MutexLock lock(&job.mutex);
   return job.status;
 }
 

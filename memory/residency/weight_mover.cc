@@ -1,5 +1,6 @@
 #include "ferry/memory/residency/weight_mover.h"
 
+#include <cassert>
 #include <cstddef>
 #include <cstring>
 #include <utility>
@@ -33,6 +34,7 @@ absl::StatusOr<PreparedMove> PreparedMove::Prepare(TransferEngine& engine,
                                                    Stream* stream,
                                                    bool blocking) {
   const HostScope scope(engine.host_clock(), HostWork::kWeights);
+  assert(stream != nullptr || space == MemorySpace::kPinned);
   PreparedMove move(engine, space);
   for (const auto& home : homes) {
     if (home->storage.space() == space) {
@@ -70,7 +72,7 @@ absl::StatusOr<Storage> PreparedMove::AllocateFor(const Storage& source,
     return pool.Allocate(source.size());
   }
   // Taking over blocks that are still in flight keeps the pool from growing
-  // when the host queues round trips faster than the link makes them.
+  // when the host queues round trips faster than PCIe completes them.
   FERRY_ASSIGN_OR_RETURN(PinnedPool::Scattered block,
                          pool.AllocateForDownload(source.size()));
   after_.Merge(block.after);

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/weight_table.h"
 #include "ferry/memory/storage.h"
@@ -27,7 +28,7 @@ class PreparedMove {
                                               MemorySpace space, Stream* stream,
                                               bool blocking);
 
-  void Commit(WeightTable& table) &&;
+  void Commit(WeightTable& table) && ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex);
 
  private:
   struct Item {

@@ -1,5 +1,6 @@
 #include "ferry/memory/residency/weight_slot.h"
 
+#include <cassert>
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -15,6 +16,7 @@ namespace ferry::internal {
 
 absl::Status WeightSlot::Fetch(size_t group, absl::Span<const Piece> pieces,
                                bool urgent) {
+  assert(!held());
   std::vector<CopyRegion> regions;
   size_t bytes = 0;
   for (const Piece& piece : pieces) {
@@ -50,6 +52,7 @@ absl::Status WeightSlot::Await(Stream& stream) {
 }
 
 absl::Status WeightSlot::WriteBack(const Fence& fence) {
+  assert(held());
   last_.Add(fence);
   if (holds_ > 1 || changed_.empty()) return absl::OkStatus();
   std::vector<CopyRegion> regions;
@@ -90,6 +93,7 @@ absl::Status WeightSlot::CollectHomeUses() {
 }
 
 void WeightSlot::Unhold() {
+  assert(held());
   if (--holds_ == 0) changed_.clear();
 }
 

@@ -17,8 +17,8 @@
 
 namespace ferry::internal {
 
-// A block of device memory that streamed weights pass through. It moves bytes
-// and keeps them in order, and decides nothing. Thread-compatible.
+// A block of device memory that streamed weights pass through. It queues and
+// orders the copies; the streamer decides which to make. Thread-compatible.
 class WeightSlot {
  public:
   // Bytes of a pinned storage, and where they lie in the slot.
@@ -54,8 +54,9 @@ class WeightSlot {
   // `piece` must outlive the hold.
   void MarkChanged(const Piece& piece) { changed_.insert(&piece); }
 
-  // The two steps of ending a hold whose work ends at `fence`. The first queues
-  // the changes' way home if this is the last hold, and may be repeated.
+  // The two steps of ending a hold whose work ends at `fence`. If this is the
+  // last hold, the first copies the changed pieces back to the host. It may be
+  // repeated.
   absl::Status WriteBack(const Fence& fence);
   void Unhold();
 
@@ -66,10 +67,12 @@ class WeightSlot {
   // group of this slot.
   absl::Status UseHomes(Stream& stream, bool write);
 
-  // Adds the work of the streams that have used the homes to the sets below.
+  // Adds the work of the streams that have used the pinned bytes to the sets
+  // below.
   absl::Status CollectHomeUses();
 
-  // The work that writes the homes, and all that touches them or the slot.
+  // The work that writes the pinned bytes, and all work that touches them or
+  // the slot.
   const FenceSet& written() const { return written_; }
   const FenceSet& last() const { return last_; }
 

@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/host_clock.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/slot_plan.h"
@@ -48,43 +48,58 @@ struct WeightStreamer::State {
     std::vector<std::shared_ptr<Stream>> holders;
   };
 
-  // The steps of Create, under the table's lock. None changes the tree.
-  absl::Status Plan(absl::Span<const WeightGroup> specs, size_t budget);
-  absl::Status AllocateSlots(Stream& stream);
+  // The steps of Create. Neither changes the tree.
+  absl::Status Plan(absl::Span<const WeightGroup> specs, size_t budget)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex, table->mutex);
+  absl::Status AllocateSlots(Stream& stream)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  absl::Status CheckGroup(size_t group) const;
-  absl::StatusOr<const Weight*> FindWeight(absl::string_view name) const;
-  absl::StatusOr<const Weight*> FindHeld(absl::string_view name) const;
+  absl::Status CheckGroup(size_t group) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  absl::StatusOr<const Weight*> FindWeight(absl::string_view name) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  absl::StatusOr<const Weight*> FindHeld(absl::string_view name) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   absl::StatusOr<Homes> HomesOf(absl::string_view name, const Weight& weight,
-                                absl::string_view part);
+                                absl::string_view part)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  WeightSlot& SlotOf(size_t group) { return slots[schedule.SlotOf(group)]; }
-  WeightSlot& shared_slot() { return slots.back(); }
-  WeightSlot& SlotOf(const SlotPlan::Extent& extent) {
+  WeightSlot& SlotOf(size_t group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return slots[schedule.SlotOf(group)];
+  }
+  WeightSlot& shared_slot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return slots.back();
+  }
+  WeightSlot& SlotOf(const SlotPlan::Extent& extent)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return extent.shared ? shared_slot() : SlotOf(extent.group);
   }
 
   // Fetches `group` unless it is there or its slot is held.
-  absl::Status Prefetch(size_t group);
-  absl::Status EndHold(size_t group, Stream& stream);
-  absl::Status Evict();
-  void GiveBack(bool intact);
+  absl::Status Prefetch(size_t group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  absl::Status EndHold(size_t group, Stream& stream)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  absl::Status Evict() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void GiveBack(bool intact) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   std::shared_ptr<WeightTable> table;
   std::shared_ptr<TransferEngine> engine;
+  // Create sets these, and nothing changes them later.
   SlotPlan plan;
-
-  mutable std::mutex mutex;
-  bool closed = false;
-  bool ever_changed = false;
-  absl::Status prefetch_error;
-  internal::StreamingSchedule schedule{1, 1};
-  internal::WeightHomes homes;
-  std::map<std::string, Weight, std::less<>> weights;
-  std::vector<Group> groups;
+  size_t num_groups = 0;
   std::vector<Piece> piece_of_extent;
   std::vector<Piece> shared_pieces;
-  std::vector<WeightSlot> slots;  // The last is the shared weights' block.
+
+  mutable absl::Mutex mutex;  // Taken before the table's.
+  bool closed ABSL_GUARDED_BY(mutex) = false;
+  bool ever_changed ABSL_GUARDED_BY(mutex) = false;
+  absl::Status prefetch_error ABSL_GUARDED_BY(mutex);
+  internal::StreamingSchedule schedule ABSL_GUARDED_BY(mutex){1, 1};
+  internal::WeightHomes homes ABSL_GUARDED_BY(mutex);
+  std::map<std::string, Weight, std::less<>> weights ABSL_GUARDED_BY(mutex);
+  std::vector<Group> groups ABSL_GUARDED_BY(mutex);
+  // The last one holds the shared weights.
+  std::vector<WeightSlot> slots ABSL_GUARDED_BY(mutex);
 };
 
 absl::Status WeightStreamer::State::Plan(absl::Span<const WeightGroup> specs,
@@ -130,7 +145,8 @@ absl::Status WeightStreamer::State::Plan(absl::Span<const WeightGroup> specs,
   for (auto& [name, weight] : weights) {
     for (size_t& index : weight.extents) index = plan.extent_of_range[index];
   }
-  groups.resize(specs.size());
+  num_groups = specs.size();
+  groups.resize(num_groups);
   for (size_t i = 0; i < ranges.size(); ++i) {
     groups[ranges[i].group].uses_shared |=
         plan.extents[plan.extent_of_range[i]].shared;
@@ -254,7 +270,7 @@ void WeightStreamer::State::GiveBack(bool intact) {
   slots.clear();
   weights.clear();
   table->counters->device_bytes.Subtract(plan.device_bytes());
-  const std::lock_guard lock(table->mutex);
+  const internal::MutexLock lock(&table->mutex);
   for (const auto& home : homes) {
     if (intact) {
       home->state = WeightHome::State::kHeld;
@@ -272,10 +288,10 @@ absl::StatusOr<std::unique_ptr<WeightStreamer>> WeightStreamer::Create(
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("weight streaming"));
   auto state = std::make_unique<State>();
   state->table = tree.table_;
-  WeightTable& table = *tree.table_;
-  state->engine = table.engine;
+  state->engine = state->table->engine;
   {
-    const std::lock_guard lock(table.mutex);
+    const internal::MutexLock lock(&state->mutex);
+    const internal::MutexLock table_lock(&state->table->mutex);
     FERRY_RETURN_IF_ERROR(state->Plan(groups, options.device_budget));
     FERRY_RETURN_IF_ERROR(
         Annotate(state->AllocateSlots(stream), "slots for streamed weights"));
@@ -288,15 +304,15 @@ absl::StatusOr<std::unique_ptr<WeightStreamer>> WeightStreamer::Create(
     FERRY_RETURN_IF_ERROR(uses.Synchronize());
     FERRY_ASSIGN_OR_RETURN(
         internal::PreparedMove move,
-        internal::PreparedMove::Prepare(*table.engine, state->homes,
+        internal::PreparedMove::Prepare(*state->engine, state->homes,
                                         MemorySpace::kPinned, &stream,
                                         /*blocking=*/true));
-    std::move(move).Commit(table);
+    std::move(move).Commit(*state->table);
     for (const auto& home : state->homes) {
       home->state = WeightHome::State::kStreamed;
     }
   }
-  table.counters->device_bytes.Add(state->plan.device_bytes());
+  state->table->counters->device_bytes.Add(state->plan.device_bytes());
   return std::unique_ptr<WeightStreamer>(new WeightStreamer(std::move(state)));
 }
 
@@ -309,7 +325,9 @@ WeightStreamer::~WeightStreamer() {
   const absl::Status status = Close();
   if (status.ok()) return;
   device.Fail(status);
-  // A change may not have reached home, and stale bytes must not be served.
+  // A change may not have been written back to the host, and stale bytes must
+  // not be served.
+  const internal::MutexLock lock(&state_->mutex);
   state_->GiveBack(/*intact=*/!state_->ever_changed);
 }
 
@@ -319,7 +337,7 @@ absl::Status WeightStreamer::Acquire(size_t group, Pass pass, Stream& stream) {
                                   internal::HostWork::kWeights);
   const TraceRange range(state.engine->trace(), "acquire weights");
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("weight streaming"));
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   FERRY_RETURN_IF_ERROR(state.CheckGroup(group));
   FERRY_RETURN_IF_ERROR(std::exchange(state.prefetch_error, absl::OkStatus()));
   State::Group& wanted = state.groups[group];
@@ -360,7 +378,7 @@ absl::Status WeightStreamer::Acquire(size_t group, Pass pass, Stream& stream) {
 
 absl::StatusOr<Tensor> WeightStreamer::Get(absl::string_view name,
                                            absl::string_view part) const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   FERRY_ASSIGN_OR_RETURN(const State::Weight* weight, state_->FindHeld(name));
   FERRY_ASSIGN_OR_RETURN(Homes homes, state_->HomesOf(name, *weight, part));
   return std::move(homes.device);
@@ -368,7 +386,7 @@ absl::StatusOr<Tensor> WeightStreamer::Get(absl::string_view name,
 
 absl::Status WeightStreamer::MarkChanged(absl::string_view name) {
   State& state = *state_;
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   FERRY_ASSIGN_OR_RETURN(const State::Weight* weight, state.FindHeld(name));
   for (const size_t index : weight->extents) {
     const SlotPlan::Extent& extent = state.plan.extents[index];
@@ -383,7 +401,7 @@ absl::Status WeightStreamer::Release(size_t group, Stream& stream) {
   State& state = *state_;
   const internal::HostScope scope(state.engine->host_clock(),
                                   internal::HostWork::kWeights);
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   FERRY_RETURN_IF_ERROR(state.CheckGroup(group));
   FERRY_RETURN_IF_ERROR(state.EndHold(group, stream));
   for (const size_t next : state.schedule.Upcoming()) {
@@ -400,7 +418,7 @@ absl::Status WeightStreamer::UseHome(absl::string_view name, bool write,
   State& state = *state_;
   const internal::HostScope scope(state.engine->host_clock(),
                                   internal::HostWork::kWeights);
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   FERRY_ASSIGN_OR_RETURN(const State::Weight* weight, state.FindWeight(name));
   for (const size_t index : weight->extents) {
     const SlotPlan::Extent& extent = state.plan.extents[index];
@@ -430,7 +448,7 @@ absl::Status WeightStreamer::Flush() {
                                   internal::HostWork::kWeights);
   FenceSet written;
   {
-    const std::lock_guard lock(state_->mutex);
+    const internal::MutexLock lock(&state_->mutex);
     for (WeightSlot& slot : state_->slots) {
       FERRY_RETURN_IF_ERROR(slot.CollectHomeUses());
       written.Merge(slot.written());
@@ -441,7 +459,7 @@ absl::Status WeightStreamer::Flush() {
 
 absl::StatusOr<WeightStreamer::Homes> WeightStreamer::Locate(
     absl::string_view name, absl::string_view part) const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   FERRY_ASSIGN_OR_RETURN(const State::Weight* weight, state_->FindWeight(name));
   return state_->HomesOf(name, *weight, part);
 }
@@ -449,7 +467,7 @@ absl::StatusOr<WeightStreamer::Homes> WeightStreamer::Locate(
 absl::Status WeightStreamer::Evict() {
   const internal::HostScope scope(state_->engine->host_clock(),
                                   internal::HostWork::kWeights);
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   for (size_t g = 0; g < state_->groups.size(); ++g) {
     if (state_->groups[g].holders.empty()) continue;
     return absl::FailedPreconditionError(absl::StrCat(
@@ -460,7 +478,7 @@ absl::Status WeightStreamer::Evict() {
 
 absl::Status WeightStreamer::Close() {
   State& state = *state_;
-  const std::lock_guard lock(state.mutex);
+  const internal::MutexLock lock(&state.mutex);
   if (state.closed) return absl::OkStatus();
   for (size_t g = 0; g < state.groups.size(); ++g) {
     while (!state.groups[g].holders.empty()) {
@@ -474,7 +492,7 @@ absl::Status WeightStreamer::Close() {
 }
 
 std::vector<Storage> WeightStreamer::device_storages() const {
-  const std::lock_guard lock(state_->mutex);
+  const internal::MutexLock lock(&state_->mutex);
   std::vector<Storage> storages;
   for (const WeightSlot& slot : state_->slots) {
     if (slot.storage().size() > 0) storages.push_back(slot.storage());
@@ -482,7 +500,7 @@ std::vector<Storage> WeightStreamer::device_storages() const {
   return storages;
 }
 
-size_t WeightStreamer::num_groups() const { return state_->groups.size(); }
+size_t WeightStreamer::num_groups() const { return state_->num_groups; }
 
 size_t WeightStreamer::num_slots() const { return state_->plan.slots; }
 

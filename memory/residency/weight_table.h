@@ -6,7 +6,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -14,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/residency_stats.h"
 #include "ferry/memory/tensor.h"
@@ -51,31 +51,36 @@ struct WeightEntry {
   std::vector<WeightPart> parts;  // Never empty.
 };
 
-// What a tree and its streamers share. Hold `mutex` for every call.
+// What a tree and its streamers share. `mutex` also guards the homes that the
+// entries point to.
 struct WeightTable {
   using Entries = std::map<std::string, WeightEntry, std::less<>>;
   using Selection = std::vector<Entries::value_type*>;
 
   // The entries under `path`, by name.
-  absl::StatusOr<Selection> Select(absl::string_view path);
+  absl::StatusOr<Selection> Select(absl::string_view path)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   // The homes of `selection` that are not freed, and of every composite that
   // has a part in one of them. Fails if one is being streamed.
-  absl::StatusOr<WeightHomes> HomesOf(const Selection& selection) const;
+  absl::StatusOr<WeightHomes> HomesOf(const Selection& selection) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   // The part that views `tensor`, in the home that its storage already has if
   // there is one.
   absl::StatusOr<WeightPart> MakePart(absl::string_view name,
-                                      const Tensor& tensor);
+                                      const Tensor& tensor)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   // To be called after homes have changed their storage.
-  void Reindex();
+  void Reindex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   std::shared_ptr<TransferEngine> engine;
   std::shared_ptr<ResidencyCounters> counters;
-  std::mutex mutex;
-  Entries entries;
-  std::map<uint64_t, std::weak_ptr<WeightHome>> home_of_storage;
+  absl::Mutex mutex;
+  Entries entries ABSL_GUARDED_BY(mutex);
+  std::map<uint64_t, std::weak_ptr<WeightHome>> home_of_storage
+      ABSL_GUARDED_BY(mutex);
 };
 
 absl::Status NoSuchWeight(absl::string_view name);

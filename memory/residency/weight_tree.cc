@@ -3,10 +3,10 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/weight_mover.h"
@@ -54,7 +55,9 @@ absl::Status CheckPartNames(absl::string_view name,
 }
 
 absl::StatusOr<Parts> MakeParts(WeightTable& table,
-                                absl::Span<const NamedTensor> tensors) {
+                                absl::Span<const NamedTensor> tensors)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) {
+  assert(!tensors.empty());
   Parts parts;
   for (const NamedTensor& named : tensors) {
     FERRY_ASSIGN_OR_RETURN(parts.emplace_back(),
@@ -70,7 +73,7 @@ absl::Status AddEntry(WeightTable& table, absl::string_view name,
     return absl::InvalidArgumentError(absl::StrCat(
         "\"", name, "\" is no name for a weight; write it like \"fc.weight\""));
   }
-  const std::lock_guard lock(table.mutex);
+  const internal::MutexLock lock(&table.mutex);
   if (table.entries.contains(name)) {
     return absl::AlreadyExistsError(absl::StrCat(
         "there is already a weight \"", name, "\"; use Replace to change it"));
@@ -83,7 +86,8 @@ absl::Status AddEntry(WeightTable& table, absl::string_view name,
 
 absl::StatusOr<Replacement> PlanReplacement(
     WeightTable& table, absl::string_view name,
-    absl::Span<const NamedTensor> tensors) {
+    absl::Span<const NamedTensor> tensors)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) {
   const auto found = table.entries.find(name);
   if (found == table.entries.end()) return internal::NoSuchWeight(name);
   FERRY_ASSIGN_OR_RETURN(Parts parts, MakeParts(table, tensors));
@@ -99,7 +103,8 @@ bool AreTied(const Parts& a, const Parts& b) {
 // Gives each entry, and those tied to it, its new parts. Where tied entries are
 // given different ones, the last wins.
 absl::Status Apply(WeightTable& table,
-                   absl::Span<const Replacement> replacements) {
+                   absl::Span<const Replacement> replacements)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) {
   std::multimap<std::pair<const WeightHome*, size_t>, const Replacement*>
       by_view;
   const auto key = [](const Parts& parts) {
@@ -130,7 +135,8 @@ absl::Status Apply(WeightTable& table,
 }
 
 absl::StatusOr<WeightHomes> HomesUnder(WeightTable& table,
-                                       absl::string_view path) {
+                                       absl::string_view path)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) {
   FERRY_ASSIGN_OR_RETURN(const WeightTable::Selection selection,
                          table.Select(path));
   return table.HomesOf(selection);
@@ -138,7 +144,8 @@ absl::StatusOr<WeightHomes> HomesUnder(WeightTable& table,
 
 absl::Status MoveHomes(WeightTable& table, absl::string_view path,
                        const WeightHomes& homes, MemorySpace space,
-                       Stream* stream, bool blocking) {
+                       Stream* stream, bool blocking)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(table.mutex) {
   absl::StatusOr<PreparedMove> move =
       PreparedMove::Prepare(*table.engine, homes, space, stream, blocking);
   if (!move.ok()) {
@@ -183,7 +190,7 @@ absl::Status WeightTree::AddComposite(absl::string_view name,
 
 absl::StatusOr<Tensor> WeightTree::Get(absl::string_view name,
                                        absl::string_view part) const {
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   const auto found = table_->entries.find(name);
   if (found == table_->entries.end()) return internal::NoSuchWeight(name);
   const Parts& parts = found->second.parts;
@@ -211,7 +218,7 @@ absl::StatusOr<Tensor> WeightTree::GetResident(absl::string_view name,
 
 absl::StatusOr<std::vector<WeightTree::Info>> WeightTree::List(
     absl::string_view path) const {
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(const WeightTable::Selection selection,
                          table_->Select(path));
   std::vector<Info> infos;
@@ -238,7 +245,7 @@ absl::Status WeightTree::Replace(absl::string_view name, Tensor tensor) {
 absl::Status WeightTree::ReplaceComposite(absl::string_view name,
                                           absl::Span<const NamedTensor> parts) {
   FERRY_RETURN_IF_ERROR(CheckPartNames(name, parts));
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(Replacement replacement,
                          PlanReplacement(*table_, name, parts));
   return Apply(*table_, {std::move(replacement)});
@@ -246,7 +253,7 @@ absl::Status WeightTree::ReplaceComposite(absl::string_view name,
 
 absl::Status WeightTree::ReplaceAll(absl::string_view path,
                                     absl::Span<const NamedTensor> values) {
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   std::vector<Replacement> replacements;
   for (const NamedTensor& value : values) {
     const std::string name =
@@ -259,7 +266,7 @@ absl::Status WeightTree::ReplaceAll(absl::string_view path,
 }
 
 absl::Status WeightTree::Zero(absl::string_view path) {
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(const WeightTable::Selection selection,
                          table_->Select(path));
   std::vector<Replacement> replacements;
@@ -279,7 +286,7 @@ absl::Status WeightTree::Zero(absl::string_view path) {
 absl::Status WeightTree::Free(absl::string_view path) {
   FERRY_RETURN_IF_ERROR(table_->engine->device().health());
   {
-    const std::lock_guard lock(table_->mutex);
+    const internal::MutexLock lock(&table_->mutex);
     FERRY_ASSIGN_OR_RETURN(const WeightHomes homes, HomesUnder(*table_, path));
     for (const auto& home : homes) {
       *home = WeightHome{.state = WeightHome::State::kFreed};
@@ -293,13 +300,13 @@ absl::Status WeightTree::Free(absl::string_view path) {
 absl::Status WeightTree::Move(absl::string_view path, MemorySpace space,
                               Stream& stream, const MoveOptions& options) {
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("moving weights"));
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(const WeightHomes homes, HomesUnder(*table_, path));
   return MoveHomes(*table_, path, homes, space, &stream, options.blocking);
 }
 
 absl::Status WeightTree::Pin(absl::string_view path) {
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(WeightHomes homes, HomesUnder(*table_, path));
   std::erase_if(homes, [](const auto& home) {
     return home->storage.space() != MemorySpace::kPageable;
@@ -310,7 +317,7 @@ absl::Status WeightTree::Pin(absl::string_view path) {
 absl::Status WeightTree::RecordStream(absl::string_view path, Stream& reader,
                                       CallSite site) {
   if (reader.device().OmitsWaitAt(site)) return absl::OkStatus();
-  const std::lock_guard lock(table_->mutex);
+  const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(const WeightHomes homes, HomesUnder(*table_, path));
   FenceSet moves;
   for (const auto& home : homes) moves.Add(home->ready);
@@ -326,7 +333,7 @@ absl::Status WeightTree::RecordStream(absl::string_view path, Stream& reader,
 absl::Status WeightTree::Synchronize(CallSite site) {
   FenceSet moves;
   {
-    const std::lock_guard lock(table_->mutex);
+    const internal::MutexLock lock(&table_->mutex);
     for (const auto& [name, entry] : table_->entries) {
       for (const WeightPart& part : entry.parts) moves.Add(part.home->ready);
     }

@@ -199,6 +199,26 @@ TEST_F(PinnedPoolTest, ReservesAtOnceWithinTheLimit) {
       kInvalidArgument, "pinned_pool.reserve");
 }
 
+TEST_F(PinnedPoolTest, ThreadsGrowAndTrimAtOnce) {
+  const auto pool = ValueOrDie(
+      PinnedPool::Create(device().shared_from_this(), {.limit = kGiB}));
+  std::vector<std::thread> threads;
+  threads.reserve(4);
+  for (size_t id = 0; id < 4; ++id) {
+    threads.emplace_back([&, id] {
+      for (int round = 0; round < 30; ++round) {
+        FERRY_EXPECT_OK(pool->Allocate((2 + id) * kMiB));
+        FERRY_EXPECT_OK(pool->AllocateScattered(5 * kMiB));
+        FERRY_EXPECT_OK(pool->KeepFree(kMiB));
+        FERRY_EXPECT_OK(pool->Trim());
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(pool->stats().live_bytes, 0);
+  EXPECT_EQ(pool->stats().reserved_bytes, 0);
+}
+
 TEST_F(PinnedPoolTest, ThreadsGetDistinctBlocks) {
   const auto pool = MakePool();
   std::vector<std::thread> threads;

@@ -9,7 +9,6 @@
 #include <limits>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -18,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "ferry/memory/base/counters.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/cuda/copy_kernels.h"
@@ -57,7 +57,7 @@ class CudaDevice final : public Device {
   ~CudaDevice() override {
     if (InForkedChild()) return;
     const DriverScope scope(ordinal_);
-    events_.DestroyAll();
+    internal::DestroyEvents(events_);
     // The driver keeps the pool until its queued frees have run.
     if (pool_ != nullptr && cudaMemPoolDestroy(pool_) != cudaSuccess) {
       cudaGetLastError();
@@ -109,8 +109,9 @@ class CudaDevice final : public Device {
                   &handle, cudaStreamNonBlocking,
                   options.high_priority ? highest_priority_ : 0),
               "cudaStreamCreateWithPriority"));
-    std::shared_ptr<Stream> stream = std::make_shared<CudaStream>(
-        shared_from_this(), events_, handle, /*owned=*/true);
+    std::shared_ptr<Stream> stream =
+        std::make_shared<CudaStream>(shared_from_this(), events_, handle,
+                                     /*owned=*/true, options.may_be_captured);
     streams_.FindOrAdd(handle, [&] { return stream; });
     return stream;
   }
@@ -129,7 +130,8 @@ class CudaDevice final : public Device {
     std::shared_ptr<Stream> stream = streams_.FindOrAdd(handle, [&] {
       is_new = true;
       return std::make_shared<CudaStream>(shared_from_this(), events_, handle,
-                                          /*owned=*/false);
+                                          /*owned=*/false,
+                                          /*may_be_captured=*/true);
     });
     if (is_new && handle != nullptr) FERRY_RETURN_IF_ERROR(CheckOwner(*stream));
     return stream;
@@ -153,7 +155,8 @@ class CudaDevice final : public Device {
             : cudaMallocFromPoolAsync(&data, size, pool_, queue.get());
     if (error == cudaErrorMemoryAllocation) {
       cudaGetLastError();
-      // Before it gives up the pool takes all that the card has, and keeps it.
+      // A failed allocation leaves the pool holding all of the GPU's free
+      // memory.
       if (!capture) FERRY_RETURN_IF_ERROR(TrimMemory());
       return internal::OutOfDeviceMemory(
           *this, size, allocated_.value(),
@@ -164,7 +167,7 @@ class CudaDevice final : public Device {
     allocated_.Add(size);
     if (allocated_.peak() > peak) ObservePool();
     if (capture) {
-      const std::scoped_lock lock(mutex_);
+      const internal::MutexLock lock(&mutex_);
       graph_blocks_[data] = *capture;
       has_graph_blocks_ = true;
     }
@@ -220,7 +223,7 @@ class CudaDevice final : public Device {
   absl::Status Unpin(void* data, size_t /*size*/) override {
     if (InForkedChild()) return health();
     const DriverScope scope(ordinal_);
-    // A failed device has let its waiters go, perhaps with work still running.
+    // Waits on a failed device return early, so work may still be running.
     if (!health().ok() && cudaDeviceSynchronize() != cudaSuccess) {
       cudaGetLastError();
     }
@@ -282,12 +285,12 @@ class CudaDevice final : public Device {
 
  private:
   absl::Status Check(cudaError_t error, const char* what) const {
-    // Latching an error changes nothing that a caller could still use.
+    // The cast only lets an error become sticky, which is thread-safe.
     return CudaStatus(const_cast<CudaDevice&>(*this), error, what);
   }
 
   absl::Status CheckOwner(Stream& stream) const {
-    // The question is not allowed under capture.
+    // cudaStreamGetDevice is not allowed under graph capture.
     FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
     if (capturing) return absl::OkStatus();
     const DriverScope scope(ordinal_);
@@ -309,7 +312,7 @@ class CudaDevice final : public Device {
                            queue.Capture());
     std::optional<uint64_t> graph;
     if (has_graph_blocks_) {
-      const std::scoped_lock lock(mutex_);
+      const internal::MutexLock lock(&mutex_);
       if (const auto it = graph_blocks_.find(data); it != graph_blocks_.end()) {
         graph = it->second;
         if (!capture || capture == graph) graph_blocks_.erase(it);
@@ -320,7 +323,7 @@ class CudaDevice final : public Device {
     const cudaError_t error = cudaFreeAsync(data, queue.get());
     if (graph && (error == cudaErrorInvalidValue ||
                   error == cudaErrorStreamCaptureInvalidated)) {
-      // The graph never ran, so the memory never came to be.
+      // The graph never ran, so the memory was never allocated.
       cudaGetLastError();
     } else {
       FERRY_RETURN_IF_ERROR(Check(error, "cudaFreeAsync"));
@@ -329,11 +332,12 @@ class CudaDevice final : public Device {
     return true;
   }
 
-  // Counts the pool's growth since the last look. Looking at each new peak, and
-  // before any report or trim, misses none and costs a steady state nothing.
+  // Counts the pool's growth since the last call. It is called at each new peak
+  // and before any report or trim, which misses no growth and makes no driver
+  // call in a steady state.
   void ObservePool() const {
     uint64_t reserved = 0;
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     if (cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrReservedMemCurrent,
                                 &reserved) != cudaSuccess) {
       cudaGetLastError();
@@ -349,15 +353,16 @@ class CudaDevice final : public Device {
   const bool maps_at_same_address_;
   int highest_priority_ = 0;
   cudaMemPool_t pool_ = nullptr;
-  internal::EventPool events_;
+  internal::CudaEventPools events_;
   internal::StreamRegistry streams_;
   Gauge allocated_;
   mutable std::atomic<uint64_t> reserved_bytes_{0};
   mutable std::atomic<uint64_t> driver_allocations_{0};
   std::atomic<uint64_t> synchronizations_{0};
   std::atomic<bool> has_graph_blocks_{false};
-  mutable std::mutex mutex_;
-  std::map<void*, uint64_t> graph_blocks_;  // And the capture that made each.
+  mutable absl::Mutex mutex_;
+  // The blocks allocated under graph capture, and the id of each capture.
+  std::map<void*, uint64_t> graph_blocks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -8,16 +8,15 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/cuda/copy_kernels.h"
@@ -37,17 +36,8 @@ bool NotReady(cudaError_t error) {
 
 class CudaEvent final : public Event {
  public:
-  CudaEvent(const Stream& stream, uint64_t sequence, EventPool& pool,
-            cudaEvent_t event, bool timed)
-      : Event(stream.device().shared_from_this(), stream.id(), sequence),
-        pool_(pool),
-        event_(event),
-        timed_(timed) {}
-
-  // Streams that still wait for the event are not affected by its next record.
-  ~CudaEvent() override {
-    if (!device().InForkedChild()) pool_.Return(timed_, event_);
-  }
+  CudaEvent(EventPool& pool, cudaEvent_t event, bool timed)
+      : pool_(pool), event_(event), timed_(timed) {}
 
   cudaEvent_t get() const { return event_; }
   bool known_done() const { return done_.load(std::memory_order_acquire); }
@@ -90,6 +80,12 @@ class CudaEvent final : public Event {
   }
 
  private:
+  // Streams that still wait for the event are not affected by its next record.
+  void Recycle(const Device& device) override {
+    done_.store(false, std::memory_order_relaxed);
+    pool_.Return(device, std::unique_ptr<Event>(this));
+  }
+
   EventPool& pool_;
   cudaEvent_t event_;
   bool timed_;
@@ -98,41 +94,22 @@ class CudaEvent final : public Event {
 
 }  // namespace
 
-cudaError_t EventPool::Take(bool timed, cudaEvent_t& event) {
-  {
-    const std::scoped_lock lock(mutex_);
-    std::vector<cudaEvent_t>& idle = idle_[timed ? 1 : 0];
-    if (!idle.empty()) {
-      event = idle.back();
-      idle.pop_back();
-      return cudaSuccess;
-    }
-  }
-  const ScopedRelaxedCapture relaxed;
-  return cudaEventCreateWithFlags(
-      &event, timed ? cudaEventDefault : cudaEventDisableTiming);
-}
-
-void EventPool::Return(bool timed, cudaEvent_t event) {
-  const std::scoped_lock lock(mutex_);
-  idle_[timed ? 1 : 0].push_back(event);
-}
-
-void EventPool::DestroyAll() {
-  for (std::vector<cudaEvent_t>& idle : idle_) {
-    for (cudaEvent_t event : std::exchange(idle, {})) {
-      if (cudaEventDestroy(event) != cudaSuccess) cudaGetLastError();
+void DestroyEvents(CudaEventPools& pools) {
+  for (EventPool& pool : pools) {
+    while (const std::unique_ptr<CudaEvent> event = pool.Take<CudaEvent>()) {
+      if (cudaEventDestroy(event->get()) != cudaSuccess) cudaGetLastError();
     }
   }
 }
 
-CudaStream::CudaStream(std::shared_ptr<Device> device, EventPool& events,
-                       cudaStream_t handle, bool owned)
+CudaStream::CudaStream(std::shared_ptr<Device> device, CudaEventPools& events,
+                       cudaStream_t handle, bool owned, bool may_be_captured)
     : Stream(std::move(device)),
       events_(events),
       handle_(handle),
       ordinal_(this->device().ordinal()),
-      owned_(owned) {}
+      owned_(owned),
+      may_be_captured_(may_be_captured) {}
 
 CudaStream::~CudaStream() {
   if (!owned_ || device().InForkedChild()) return;
@@ -143,6 +120,7 @@ CudaStream::~CudaStream() {
 }
 
 absl::StatusOr<std::optional<uint64_t>> CudaStream::Capture() const {
+  if (!may_be_captured_) return std::nullopt;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cudaError_t error = cudaStreamIsCapturing(get(), &status);
   if (error == cudaSuccess && status == cudaStreamCaptureStatusNone) {
@@ -172,17 +150,42 @@ absl::StatusOr<Fence> CudaStream::MakeFence(bool timed) {
   const ScopedCudaDevice current(ordinal_);
   FERRY_ASSIGN_OR_RETURN(const std::optional<uint64_t> capture, Capture());
   if (capture) FERRY_RETURN_IF_ERROR(RefuseCapture("recording a fence"));
-  cudaEvent_t event = nullptr;
-  FERRY_RETURN_IF_ERROR(
-      CudaStatus(device(), events_.Take(timed, event), "cudaEventCreate"));
-  std::unique_lock lock(record_mutex_);
-  const cudaError_t error = cudaEventRecord(event, get());
-  const uint64_t sequence = ++sequence_;
-  lock.unlock();
-  Fence fence(
-      std::make_shared<CudaEvent>(*this, sequence, events_, event, timed));
+  EventPool& pool = events_[timed ? 1 : 0];
+  std::unique_ptr<CudaEvent> event = pool.Take<CudaEvent>();
+  if (event == nullptr) {
+    const ScopedRelaxedCapture relaxed;
+    cudaEvent_t created = nullptr;
+    FERRY_RETURN_IF_ERROR(CudaStatus(
+        device(),
+        cudaEventCreateWithFlags(
+            &created, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "cudaEventCreate"));
+    event = std::make_unique<CudaEvent>(pool, created, timed);
+  }
+  cudaError_t error = cudaSuccess;
+  uint64_t sequence = 0;
+  {
+    const MutexLock lock(&mutex_);
+    error = cudaEventRecord(event->get(), get());
+    sequence = ++sequence_;
+  }
+  // If the record failed, dropping the fence returns the event to its pool.
+  Fence fence(std::move(event), *this, sequence);
   FERRY_RETURN_IF_ERROR(CudaStatus(device(), error, "cudaEventRecord"));
   return fence;
+}
+
+cudaError_t CudaStream::WaitOnce(const Event& event) {
+  const MutexLock lock(&mutex_);
+  Awaited& latest = awaited_[event.stream_id() % awaited_.size()];
+  if (latest.stream_id == event.stream_id() &&
+      latest.sequence >= event.sequence()) {
+    return cudaSuccess;
+  }
+  const cudaError_t error =
+      cudaStreamWaitEvent(get(), static_cast<const CudaEvent&>(event).get());
+  if (error == cudaSuccess) latest = {event.stream_id(), event.sequence()};
+  return error;
 }
 
 absl::Status CudaStream::WaitForEvent(Event& event) {
@@ -190,24 +193,25 @@ absl::Status CudaStream::WaitForEvent(Event& event) {
   const ScopedCudaDevice current(ordinal_);
   FERRY_ASSIGN_OR_RETURN(const std::optional<uint64_t> capture, Capture());
   if (capture) return RefuseCapture("waiting for another stream");
-  // Even on a failed device. If its context still runs, this may be all that
-  // keeps the trainer's allocator from reusing memory that is being copied.
-  // And even for an event that a query found done, as compute-sanitizer does
-  // not count a query as an ordering.
-  FERRY_RETURN_IF_ERROR(CudaStatus(
-      device(),
-      cudaStreamWaitEvent(get(), static_cast<const CudaEvent&>(event).get()),
-      "cudaStreamWaitEvent"));
+  // The wait is queued even on a failed device: if its context still runs, this
+  // may be all that keeps the trainer's allocator from reusing memory that is
+  // being copied. It is also queued for an event that a query found done,
+  // because compute-sanitizer does not count a query as an ordering.
+  FERRY_RETURN_IF_ERROR(
+      CudaStatus(device(), WaitOnce(event), "cudaStreamWaitEvent"));
   return device().health();
 }
 
 template <typename Call>
 absl::Status CudaStream::Queue(absl::string_view what, Call call) {
-  // Work on the legacy stream would break the capture of a blocking stream.
-  FERRY_RETURN_IF_ERROR(handle_ == nullptr
-                            ? RefuseCapture("work on the default stream")
-                            : device().health());
+  FERRY_RETURN_IF_ERROR(device().health());
   const ScopedCudaDevice current(ordinal_);
+  // Work on the legacy stream would break the capture of a blocking stream.
+  if (handle_ == nullptr) {
+    FERRY_ASSIGN_OR_RETURN(const std::optional<uint64_t> capture, Capture());
+    if (capture)
+      FERRY_RETURN_IF_ERROR(RefuseCapture("work on the default stream"));
+  }
   return CudaStatus(device(),
                     current.error() == cudaSuccess ? call() : current.error(),
                     what);

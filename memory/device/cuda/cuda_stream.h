@@ -8,36 +8,29 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
+#include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/device.h"
 
 namespace ferry::internal {
 
-// The events of one device that no fence holds. Thread-safe.
-class EventPool {
- public:
-  // The device is current.
-  cudaError_t Take(bool timed, cudaEvent_t& event);
-  void Return(bool timed, cudaEvent_t event);
-  void DestroyAll();
+// The idle events of one device: first the untimed ones, then the timed ones.
+using CudaEventPools = std::array<EventPool, 2>;
 
- private:
-  std::mutex mutex_;
-  std::array<std::vector<cudaEvent_t>, 2> idle_;  // Untimed and timed.
-};
+// Destroys the idle events. The device is current.
+void DestroyEvents(CudaEventPools& pools);
 
 class CudaStream final : public Stream {
  public:
   // Null is the legacy default stream.
-  CudaStream(std::shared_ptr<Device> device, EventPool& events,
-             cudaStream_t handle, bool owned);
+  CudaStream(std::shared_ptr<Device> device, CudaEventPools& events,
+             cudaStream_t handle, bool owned, bool may_be_captured);
   ~CudaStream() override;
 
   // The handle for CUDA calls: the same however default streams are compiled.
@@ -62,19 +55,32 @@ class CudaStream final : public Stream {
   absl::StatusOr<bool> IsCapturing() const override;
 
  private:
+  // An event of another stream that this one has been told to wait for.
+  struct Awaited {
+    uint64_t stream_id = 0;
+    uint64_t sequence = 0;
+  };
+
   absl::Status WaitForEvent(Event& event) override;
   absl::StatusOr<Fence> MakeFence(bool timed);
+
+  // Calls cudaStreamWaitEvent unless an earlier wait already covers `event`.
+  cudaError_t WaitOnce(const Event& event);
 
   // Makes a call that may be captured.
   template <typename Call>
   absl::Status Queue(absl::string_view what, Call call);
 
-  EventPool& events_;
+  CudaEventPools& events_;
   cudaStream_t handle_;
-  int ordinal_;
-  bool owned_;
-  std::mutex record_mutex_;  // Keeps `sequence_` in the order of the stream.
-  uint64_t sequence_ = 0;
+  const int ordinal_;
+  const bool owned_;
+  const bool may_be_captured_;
+  // Held across cudaEventRecord, so that `sequence_` follows stream order.
+  absl::Mutex mutex_;
+  uint64_t sequence_ ABSL_GUARDED_BY(mutex_) = 0;
+  // A cache of the latest wait for each stream, indexed by the stream's id.
+  std::array<Awaited, 16> awaited_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal

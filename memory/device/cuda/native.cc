@@ -99,6 +99,15 @@ const ContextCalls& Contexts() {
   return kCalls;
 }
 
+// CUDA fixes the set of visible GPUs when it starts.
+bool HasOneGpu() {
+  static const bool kHasOne = [] {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess && count == 1;
+  }();
+  return kHasOne;
+}
+
 }  // namespace
 
 absl::Status CudaStatus(cudaError_t error, absl::string_view what) {
@@ -122,6 +131,7 @@ absl::Status CudaStatus(Device& device, cudaError_t error,
 }
 
 ScopedCudaDevice::ScopedCudaDevice(int ordinal) {
+  if (ordinal == 0 && HasOneGpu()) return;
   int current = 0;
   error_ = cudaGetDevice(&current);
   if (error_ != cudaSuccess || current == ordinal) return;

@@ -11,7 +11,6 @@
 #include <iterator>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -21,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/device.h"
@@ -34,10 +34,9 @@ using Clock = std::chrono::steady_clock;
 
 class HostEvent final : public Event {
  public:
-  HostEvent(const Stream& stream, uint64_t sequence,
-            std::optional<Clock::time_point> time)
-      : Event(stream.device().shared_from_this(), stream.id(), sequence),
-        time_(time) {}
+  explicit HostEvent(internal::EventPool& pool) : pool_(pool) {}
+
+  void set_time(std::optional<Clock::time_point> time) { time_ = time; }
 
   absl::StatusOr<bool> IsDone() override {
     FERRY_RETURN_IF_ERROR(device().health());
@@ -53,14 +52,22 @@ class HostEvent final : public Event {
   }
 
  private:
+  void Recycle(const Device& device) override {
+    pool_.Return(device, std::unique_ptr<Event>(this));
+  }
+
+  internal::EventPool& pool_;
   std::optional<Clock::time_point> time_;
 };
 
 class HostStream final : public Stream {
  public:
   // With no handle, the stream's address is its handle.
-  HostStream(std::shared_ptr<Device> device, std::optional<void*> handle)
-      : Stream(std::move(device)), handle_(handle.value_or(this)) {}
+  HostStream(std::shared_ptr<Device> device, internal::EventPool& events,
+             std::optional<void*> handle)
+      : Stream(std::move(device)),
+        events_(events),
+        handle_(handle.value_or(this)) {}
 
   void* native_handle() const override { return handle_; }
 
@@ -114,9 +121,13 @@ class HostStream final : public Stream {
 
   absl::StatusOr<Fence> MakeFence(std::optional<Clock::time_point> time) {
     FERRY_RETURN_IF_ERROR(device().health());
-    return Fence(std::make_shared<HostEvent>(*this, ++sequence_, time));
+    std::unique_ptr<HostEvent> event = events_.Take<HostEvent>();
+    if (event == nullptr) event = std::make_unique<HostEvent>(events_);
+    event->set_time(time);
+    return Fence(std::move(event), *this, ++sequence_);
   }
 
+  internal::EventPool& events_;
   void* handle_;
   std::atomic<uint64_t> sequence_{0};
 };
@@ -130,7 +141,7 @@ class HostDevice final : public Device {
       const StreamOptions& /*options*/) override {
     FERRY_RETURN_IF_ERROR(health());
     std::shared_ptr<Stream> stream =
-        std::make_shared<HostStream>(shared_from_this(), std::nullopt);
+        std::make_shared<HostStream>(shared_from_this(), events_, std::nullopt);
     streams_.FindOrAdd(stream->native_handle(), [&] { return stream; });
     return stream;
   }
@@ -138,7 +149,7 @@ class HostDevice final : public Device {
   absl::StatusOr<std::shared_ptr<Stream>> BorrowStream(void* handle) override {
     FERRY_RETURN_IF_ERROR(health());
     return streams_.FindOrAdd(handle, [&] {
-      return std::make_shared<HostStream>(shared_from_this(), handle);
+      return std::make_shared<HostStream>(shared_from_this(), events_, handle);
     });
   }
 
@@ -146,7 +157,7 @@ class HostDevice final : public Device {
     FERRY_RETURN_IF_ERROR(health());
     FERRY_RETURN_IF_ERROR(internal::CheckAllocation(*this, size, stream));
     RunDeferred();
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     if (void* data = blocks_.Allocate(size)) return data;
     return internal::OutOfDeviceMemory(*this, size,
                                        blocks_.stats().allocated_bytes,
@@ -157,7 +168,7 @@ class HostDevice final : public Device {
     if (InForkedChild()) return health();
     FERRY_RETURN_IF_ERROR(internal::CheckAllocation(*this, size, stream));
     RunDeferred();
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     if (!blocks_.Free(data, size)) {
       return absl::InvalidArgumentError(absl::StrCat(
           "cannot free ", size, " bytes that are not a live allocation"));
@@ -168,7 +179,7 @@ class HostDevice final : public Device {
   absl::Status TrimMemory() override {
     FERRY_RETURN_IF_ERROR(health());
     RunDeferred();
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     blocks_.TrimTo(0);
     return absl::OkStatus();
   }
@@ -179,7 +190,7 @@ class HostDevice final : public Device {
       return absl::InvalidArgumentError("cannot pin an empty range");
     }
     const auto begin = reinterpret_cast<uintptr_t>(data);
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     if (TouchesPinned(begin, size)) {
       return absl::AlreadyExistsError("part of the range is pinned already");
     }
@@ -190,7 +201,7 @@ class HostDevice final : public Device {
 
   absl::Status Unpin(void* data, size_t size) override {
     if (InForkedChild()) return health();
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     const auto it = pinned_.find(reinterpret_cast<uintptr_t>(data));
     if (it == pinned_.end() || it->second != size) {
       return absl::InvalidArgumentError("the range is not one that was pinned");
@@ -202,7 +213,7 @@ class HostDevice final : public Device {
 
   absl::StatusOr<MemorySpace> SpaceOf(const void* data) const override {
     FERRY_RETURN_IF_ERROR(health());
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     if (blocks_.Contains(data)) return MemorySpace::kDevice;
     return TouchesPinned(reinterpret_cast<uintptr_t>(data), 1)
                ? MemorySpace::kPinned
@@ -222,7 +233,7 @@ class HostDevice final : public Device {
 
   DeviceStats stats() const override {
     if (InForkedChild()) return {};
-    const std::scoped_lock lock(mutex_);
+    const internal::MutexLock lock(&mutex_);
     DeviceStats stats = blocks_.stats();
     stats.driver_allocations += pins_;
     stats.device_synchronizations = synchronizations_;
@@ -235,18 +246,20 @@ class HostDevice final : public Device {
            static_cast<size_t>(sysconf(_SC_PAGESIZE));
   }
 
-  bool TouchesPinned(uintptr_t begin, size_t size) const {
+  bool TouchesPinned(uintptr_t begin, size_t size) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto next = pinned_.lower_bound(begin + size);
     return next != pinned_.begin() &&
            std::prev(next)->first + std::prev(next)->second > begin;
   }
 
+  internal::EventPool events_;
   internal::StreamRegistry streams_;
   std::atomic<uint64_t> synchronizations_{0};
-  mutable std::mutex mutex_;
-  internal::BlockCache blocks_;
-  std::map<uintptr_t, size_t> pinned_;
-  uint64_t pins_ = 0;
+  mutable absl::Mutex mutex_;
+  internal::BlockCache blocks_ ABSL_GUARDED_BY(mutex_);
+  std::map<uintptr_t, size_t> pinned_ ABSL_GUARDED_BY(mutex_);
+  uint64_t pins_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "ferry/memory/device/sim/machine.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -14,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
@@ -41,15 +41,12 @@ const char* Verb(bool write) { return write ? "writes" : "reads"; }
 }  // namespace
 
 Machine::Lock::Lock(Machine& machine)
-    : machine_(machine), lock_(machine.mutex_) {
+    : machine_(machine), lock_(&machine.mutex) {
   // After a failure the memory of queued work may be gone.
   if (!machine_.device_.health().ok()) machine_.scheduler.Abandon();
 }
 
-Machine::Lock::~Lock() {
-  const std::vector<Scheduler::Body> spent = machine_.scheduler.TakeSpent();
-  lock_.unlock();
-}
+Machine::Lock::~Lock() { spent_ = machine_.scheduler.TakeSpent(); }
 
 Machine::Machine(Device& device, const SimOptions& options)
     : options(options), scheduler(options.seed), device_(device) {}
@@ -246,13 +243,13 @@ bool Machine::Poll(Mark& mark) {
   return true;
 }
 
-absl::Status Machine::Await(const Mark& mark, Lock& lock) {
+absl::Status Machine::Await(const Mark& mark) {
   if (!host_clock_.Covers(mark.epoch)) ++counters.host_waits;
   if (scheduler.IsHeld(mark.clock)) ++counters.forced_waits;
-  // Device::Fail signals nothing, so the wait looks up now and then.
+  // Device::Fail signals nothing, so the wait polls its health.
   while (options.stalls_block_host && scheduler.IsStalled(mark.clock) &&
          device_.health().ok()) {
-    resumed_.wait_for(lock.lock_, std::chrono::milliseconds(1));
+    resumed_.WaitWithTimeout(&mutex, absl::Milliseconds(1));
   }
   FERRY_RETURN_IF_ERROR(device_.health());
   scheduler.Run(mark.clock);
@@ -274,7 +271,7 @@ Mark Machine::Everything() const {
 
 void Machine::Resume(const Lane& lane) {
   scheduler.Release(lane.index);
-  resumed_.notify_all();
+  resumed_.SignalAll();
 }
 
 absl::Status Machine::Report(std::string finding) {

@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/device.h"
@@ -181,13 +182,13 @@ class Simulator final : public SimDevice {
 
   absl::Status SynchronizeAll() override {
     FERRY_RETURN_IF_ERROR(machine_.BeginCall("Device::SynchronizeAll"));
-    Machine::Lock lock(machine_);
+    const Machine::Lock lock(machine_);
     if (std::ranges::any_of(machine_.lanes, &Lane::capture)) {
       return absl::FailedPreconditionError(
           "the device cannot be synchronised during a CUDA graph capture");
     }
     ++machine_.memory.stats().device_synchronizations;
-    return machine_.Await(machine_.Everything(), lock);
+    return machine_.Await(machine_.Everything());
   }
 
   DeviceStats stats() const override {
@@ -350,7 +351,8 @@ class Simulator final : public SimDevice {
   }
 
  private:
-  std::shared_ptr<Stream> StreamOf(Lane& lane, void* handle) {
+  std::shared_ptr<Stream> StreamOf(Lane& lane, void* handle)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_.mutex) {
     std::shared_ptr<Stream> stream = last_stream_[&lane].lock();
     if (stream != nullptr) return stream;
     stream =
@@ -359,20 +361,22 @@ class Simulator final : public SimDevice {
     return stream;
   }
 
-  Lane& LaneOf(Stream& stream) const {
+  Lane& LaneOf(Stream& stream) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_.mutex) {
     ABSL_CHECK(&stream.device() == this) << "the stream is another device's";
     return static_cast<SimStream&>(stream).lane();
   }
 
-  absl::Status CheckHost(absl::string_view name, const Access& access) {
+  absl::Status CheckHost(absl::string_view name, const Access& access)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_.mutex) {
     FERRY_ASSIGN_OR_RETURN(
         const Work work,
         machine_.Prepare(Work::Kind::kBookkeeping, name, {access}));
     return machine_.CheckHostAccess(work);
   }
 
-  absl::Status Poison(absl::string_view name, const Region& region,
-                      Lane& lane) {
+  absl::Status Poison(absl::string_view name, const Region& region, Lane& lane)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_.mutex) {
     FERRY_ASSIGN_OR_RETURN(
         Work work, machine_.Prepare(Work::Kind::kBookkeeping, name,
                                     {Access::Write(region.data, region.size)}));
@@ -382,7 +386,8 @@ class Simulator final : public SimDevice {
     return machine_.Submit(lane, std::move(work));
   }
 
-  absl::Status FreeNow(const std::shared_ptr<Region>& region, Lane& lane) {
+  absl::Status FreeNow(const std::shared_ptr<Region>& region, Lane& lane)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(machine_.mutex) {
     if (region->freed_at != 0) {
       return machine_.Report(absl::StrCat("use after free: a block of ",
                                           region->size, " is freed twice"));
@@ -394,11 +399,11 @@ class Simulator final : public SimDevice {
 
   mutable Machine machine_;
   mutable internal::sim::WaitSites wait_sites_;
-  // Guarded by the machine's lock.
-  std::map<void*, Lane*> lanes_;
-  std::vector<Lane*> created_;
-  std::map<const Lane*, std::weak_ptr<Stream>> last_stream_;
-  uint64_t captures_ = 0;
+  std::map<void*, Lane*> lanes_ ABSL_GUARDED_BY(machine_.mutex);
+  std::vector<Lane*> created_ ABSL_GUARDED_BY(machine_.mutex);
+  std::map<const Lane*, std::weak_ptr<Stream>> last_stream_
+      ABSL_GUARDED_BY(machine_.mutex);
+  uint64_t captures_ ABSL_GUARDED_BY(machine_.mutex) = 0;
 };
 
 }  // namespace

@@ -27,12 +27,8 @@ constexpr size_t kMaxRuns = 1024;
 
 class SimEvent final : public Event {
  public:
-  SimEvent(const Stream& stream, Machine& machine, Mark mark, bool timed)
-      : Event(stream.device().shared_from_this(), stream.id(),
-              mark.epoch.position),
-        machine_(machine),
-        mark_(std::move(mark)),
-        timed_(timed) {}
+  SimEvent(Machine& machine, Mark mark, bool timed)
+      : machine_(machine), mark_(std::move(mark)), timed_(timed) {}
 
   const Mark& mark() const { return mark_; }
 
@@ -45,8 +41,8 @@ class SimEvent final : public Event {
 
   absl::Status BlockUntilDone() override {
     FERRY_RETURN_IF_ERROR(machine_.BeginCall("Fence::Synchronize"));
-    Machine::Lock lock(machine_);
-    return machine_.Await(mark_, lock);
+    const Machine::Lock lock(machine_);
+    return machine_.Await(mark_);
   }
 
   absl::StatusOr<int64_t> NanosSince(const Event& start) override {
@@ -126,8 +122,10 @@ absl::StatusOr<Fence> SimStream::MakeFence(bool timed) {
   FERRY_RETURN_IF_ERROR(RefuseCapture("recording a fence"));
   FERRY_RETURN_IF_ERROR(machine_.BeginCall("Stream::Record"));
   const Machine::Lock lock(machine_);
-  return Fence(std::make_shared<SimEvent>(*this, machine_,
-                                          machine_.Record(lane_), timed));
+  Mark mark = machine_.Record(lane_);
+  const uint64_t sequence = mark.epoch.position;
+  return Fence(std::make_unique<SimEvent>(machine_, std::move(mark), timed),
+               *this, sequence);
 }
 
 absl::Status SimStream::WaitForEvent(Event& event) {

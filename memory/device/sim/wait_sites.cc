@@ -2,11 +2,11 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 #include <string>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 
 namespace ferry::internal::sim {
@@ -25,7 +25,7 @@ WaitSites::WaitSites()
 
 bool WaitSites::Omits(const CallSite& site) {
   if (!log_path_.empty()) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(&mutex_);
     if (logged_.emplace(site.file_name(), site.line()).second) {
       std::FILE* log = std::fopen(log_path_.c_str(), "ae");
       if (log == nullptr ||

@@ -2,11 +2,11 @@
 #define FERRY_MEMORY_DEVICE_SIM_WAIT_SITES_H_
 
 #include <cstdint>
-#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
 
+#include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/device.h"
 
 namespace ferry::internal::sim {
@@ -22,8 +22,8 @@ class WaitSites {
  private:
   std::string omitted_;
   std::string log_path_;
-  std::mutex mutex_;
-  std::set<std::pair<const char*, uint32_t>> logged_;
+  absl::Mutex mutex_;
+  std::set<std::pair<const char*, uint32_t>> logged_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal::sim

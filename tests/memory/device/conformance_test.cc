@@ -161,6 +161,45 @@ TEST_P(Conformance, AWaitOrdersTwoStreams) {
   EXPECT_EQ(out.bytes(), std::vector<uint8_t>(16, 42));
 }
 
+TEST_P(Conformance, AnEarlierWaitDoesNotStandInForALaterOne) {
+  const PinnedBlock out(device(), 1);
+  const DeviceBlock block(stream(), 1);
+  FERRY_ASSERT_OK(stream().Synchronize());
+  // More writers than a stream remembers waits for.
+  for (uint8_t value = 1; value <= 20; ++value) {
+    const std::shared_ptr<Stream> writer = NewStream();
+    const Fence early = ValueOrDie(writer->Record());
+    Delay(*writer, 2000);
+    FERRY_ASSERT_OK(writer->Fill(block.data(), value, 1));
+    const Fence late = ValueOrDie(writer->Record());
+    for (const Fence& fence : {early, early, late, early}) {
+      FERRY_ASSERT_OK(stream().WaitFor(fence));
+    }
+    FERRY_ASSERT_OK(stream().Copy({out.data(), block.data(), 1}));
+    FERRY_ASSERT_OK(stream().Synchronize());
+    EXPECT_EQ(out.bytes()[0], value);
+  }
+}
+
+TEST_P(Conformance, AnEventIsReusedOnlyAfterItsLastFence) {
+  Fence copy;
+  {
+    const Fence first = ValueOrDie(stream().Record());
+    FERRY_ASSERT_OK(first.Synchronize());
+    copy = first;
+  }
+  const Event* const event = copy.event();
+  const Fence second = ValueOrDie(stream().Record());
+  EXPECT_FALSE(copy.Covers(second));
+  Delay(stream(), 100'000);
+  copy = Fence();
+  const Fence third = ValueOrDie(stream().Record());
+  if (device().kind() != DeviceKind::kSim) {
+    EXPECT_EQ(third.event(), event);
+  }
+  EXPECT_EQ(ValueOrDie(third.IsDone()), synchronous());
+}
+
 TEST_P(Conformance, AFenceIsDoneOnlyAfterItsWork) {
   Delay(stream(), 100'000);
   FERRY_ASSERT_OK_AND_ASSIGN(const Fence fence, stream().Record());
