@@ -289,6 +289,17 @@ TEST_F(TransferOrderingTest, ACopyThatFailsHalfWayLeavesNothingInFlight) {
   }
 }
 
+TEST_F(TransferOrderingTest, APlainCopyKeepsItsPinnedBlockFromReuse) {
+  const Storage there = ValueOrDie(engine_->allocator().Allocate(64, stream()));
+  Storage host = ValueOrDie(engine_->pinned_pool().Allocate(64));
+  const std::byte* const address = host.data();
+  sim()->Stall(stream());
+  FERRY_ASSERT_OK(engine_->Plain({&host, 0, &there, 0, 64}, stream()));
+  host.Reset();
+  EXPECT_NE(ValueOrDie(engine_->pinned_pool().Allocate(64)).data(), address);
+  sim()->Resume(stream());
+}
+
 TEST_F(TransferOrderingTest, ReportsTheLinkRateAndRealWaits) {
   const size_t size = 10'000'000;
   const Storage there =
