@@ -17,7 +17,7 @@
 #include "ferry/runtime/torch/bindings/weights.h"
 #include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/streaming/backward_hooks.h"
-#include "ferry/runtime/torch/streaming/python_errors.h"
+#include "ferry/runtime/torch/streaming/python.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
 
 namespace ferry::pytorch {
@@ -194,6 +194,8 @@ void TurnToHost(py::handle object) {
 }
 
 }  // namespace
+
+bool HoldsGil() { return PyGILState_Check() != 0; }
 
 void RethrowForPython() {
   const py::gil_scoped_acquire gil;

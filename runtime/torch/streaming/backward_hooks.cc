@@ -13,11 +13,12 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <unordered_set>
 #include <utility>
 #include <vector>
 
-#include "ferry/runtime/torch/streaming/python_errors.h"
+#include "ferry/runtime/torch/streaming/python.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
 
 namespace ferry::pytorch {
@@ -40,16 +41,19 @@ class Hook final : public torch::autograd::FunctionPreHook {
   }
 
   Hook(std::shared_ptr<TorchStreamer> streamer, std::optional<size_t> block)
-      : streamer_(std::move(streamer)), block_(block) {}
+      : streamer_(std::move(streamer)),
+        block_(block),
+        maker_(streamer_->forward_thread()) {}
 
   variable_list operator()(const variable_list& gradients) override {
-    WithPythonErrors([this] { streamer_->BeforeNode(block_); });
+    WithPythonErrors([this] { streamer_->BeforeNode(block_, maker_); });
     return gradients;
   }
 
  private:
   std::shared_ptr<TorchStreamer> streamer_;
   std::optional<size_t> block_;
+  std::thread::id maker_;
 };
 
 }  // namespace

@@ -1,8 +1,9 @@
 // Note [Operators between passes]
 // Between passes a weight is a CPU tensor, and an operator on it runs on the
 // host. It runs on the device where it would in a resident model and the
-// difference matters: beside a device tensor, in backward, and when autograd
-// records it. The weight then shows the device for that one call.
+// difference matters: beside a device tensor, in backward, when autograd
+// records it, when it draws random numbers, and when it does arithmetic in
+// place. The weight then shows the device for that one call.
 
 #include "ferry/runtime/torch/streaming/operator_fallback.h"
 
@@ -21,7 +22,7 @@
 
 #include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/streaming/backward_hooks.h"
-#include "ferry/runtime/torch/streaming/python_errors.h"
+#include "ferry/runtime/torch/streaming/python.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
 
 namespace ferry::pytorch {
@@ -43,12 +44,18 @@ struct Operand {
 // What one call of an operator is given.
 class Call {
  public:
-  Call(const c10::FunctionSchema& schema, const torch::jit::Stack& stack)
-      : schema_(schema) {
-    const auto& arguments = schema.arguments();
+  Call(const c10::OperatorHandle& op, const torch::jit::Stack& stack)
+      : op_(op), schema_(op.schema()) {
+    const auto& arguments = schema_.arguments();
     const auto values = torch::jit::last(stack, arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
-      if (values[i].isDevice()) to_device_ |= !values[i].toDevice().is_cpu();
+      if (values[i].isDevice()) {
+        (values[i].toDevice().is_cpu() ? to_host_ : to_device_) = true;
+      }
+      if (values[i].isGenerator()) {
+        const bool on_host = values[i].toGenerator().device().is_cpu();
+        (on_host ? beside_host_ : beside_device_) = true;
+      }
       if (!values[i].isList()) {
         Add(arguments[i], values[i]);
         continue;
@@ -60,6 +67,9 @@ class Call {
   }
 
   std::span<const Operand> operands() const { return operands_; }
+
+  // The CPU tensors that are not streamed.
+  std::span<const at::TensorBase> others_on_host() const { return others_; }
 
   bool AnyOnHost() const {
     return !std::ranges::all_of(operands_, &Operand::on_device);
@@ -87,11 +97,22 @@ class Call {
            schema_.argumentIndexWithName("device").has_value();
   }
 
+  // Whether it is the program's `cpu()` or `to("cpu")`, which gives a snapshot
+  // in a resident model. `numpy()` makes the same call, but expects an alias,
+  // and differs only in keeping the GIL.
+  bool TakesSnapshot() const {
+    return to_host_ && schema_.name() == "aten::to" && AnyOnHost() &&
+           !operands_.front().streamer->runtime().device().is_cpu() &&
+           !HoldsGil();
+  }
+
   // See Note [Operators between passes].
   bool BelongsOnDevice() const {
     const TorchStreamer& streamer = *operands_.front().streamer;
     if (streamer.runtime().device().is_cpu()) return false;
     const bool recorded = c10::GradMode::is_enabled() && requires_grad_;
+    if (TakesSnapshot()) return recorded;
+    if (!beside_host_ && DependsOnProcessor()) return true;
     if (CopiesOrDescribes()) {
       return recorded && to_device_ && schema_.name() == "aten::_to_copy";
     }
@@ -121,6 +142,13 @@ class Call {
   }
 
  private:
+  // The CPU has other random numbers than the device, and rounds differently.
+  bool DependsOnProcessor() const {
+    if (op_.hasTag(at::Tag::nondeterministic_seeded)) return true;
+    return Writes() && (op_.hasTag(at::Tag::pointwise) ||
+                        schema_.name().starts_with("aten::_foreach_"));
+  }
+
   void Add(const c10::Argument& argument, const c10::IValue& value) {
     if (!value.isTensor() || !value.toTensor().defined()) return;
     const at::Tensor& tensor = value.toTensor();
@@ -128,6 +156,7 @@ class Call {
     auto [streamer, weight, on_device] =
         FindStreamed(*tensor.unsafeGetTensorImpl());
     if (streamer == nullptr) {
+      if (tensor.is_cpu()) others_.push_back(tensor);
       beside_host_ |= tensor.is_cpu() && tensor.dim() > 0;
       return;
     }
@@ -140,11 +169,14 @@ class Call {
         {tensor, std::move(streamer), {weight, write}, on_device});
   }
 
+  const c10::OperatorHandle& op_;
   const c10::FunctionSchema& schema_;
   c10::SmallVector<Operand, 4> operands_;
+  c10::SmallVector<at::TensorBase, 2> others_;
   bool beside_device_ = false;
   bool beside_host_ = false;
   bool to_device_ = false;
+  bool to_host_ = false;
   bool requires_grad_ = false;
 };
 
@@ -177,15 +209,26 @@ void Run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
          torch::jit::Stack* stack) {
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                        kStreamedKey);
-  const Call call(op.schema(), *stack);
+  const Call call(op, *stack);
   const bool on_host = call.AnyOnHost();
   if (on_host && call.BelongsOnDevice()) {
     RunOnDevice(op, call, stack);
     return;
   }
+  if (call.TakesSnapshot()) {
+    const c10::FunctionSchema& schema = op.schema();
+    torch::jit::peek(*stack, *schema.argumentIndexWithName("copy"),
+                     schema.arguments().size()) = true;
+  }
   if (call.operands().empty() || call.MakesView()) {
     op.redispatchBoxed(keys & kBelow, stack);
     return;
+  }
+  if (on_host) {
+    // In a resident model the stream would order this after their copies.
+    for (const at::TensorBase& other : call.others_on_host()) {
+      call.operands().front().streamer->runtime().AwaitCopies(other);
+    }
   }
   const bool may_fetch = depth == 0 && !on_host && !call.CopiesOrDescribes();
   call.ForEachStreamer(false, [&](TorchStreamer& streamer, auto uses) {

@@ -1,5 +1,6 @@
 #include "ferry/runtime/torch/streaming/streamed_weight.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/function.h>
@@ -70,10 +71,10 @@ StreamedWeight::StreamedWeight(at::TensorBase tensor,
     : tensor_(std::move(tensor)),
       wrappers_(std::move(wrappers)),
       home_(std::move(home)),
-      device_face_(
-          c10::Storage::use_byte_size_t(), host_face().nbytes(),
-          c10::DataPtr(host_face().mutable_data(),
-                       new c10::Storage(host_face()), DeleteHome, device)),
+      home_address_(host_face().mutable_data()),
+      device_face_(c10::Storage::use_byte_size_t(), host_face().nbytes(),
+                   c10::DataPtr(home_address_, new c10::Storage(host_face()),
+                                DeleteHome, device)),
       slot_(slot) {}
 
 void StreamedWeight::Start() {
@@ -92,13 +93,17 @@ void StreamedWeight::Stop() {
 
 void StreamedWeight::PointAtSlot(bool slot) const {
   c10::StorageImpl& storage = *device_face_.unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap({slot ? slot_ : host_face().mutable_data(),
+  storage.set_data_ptr_noswap({slot ? slot_ : home_address_,
                                storage.mutable_data_ptr().release_context(),
                                DeleteHome, storage.device()});
 }
 
 bool StreamedWeight::ShowsDeviceFace() const {
   return tensor_.storage().is_alias_of(device_face_);
+}
+
+void StreamedWeight::ReturnHome(const at::TensorBase& loan) const {
+  host_face().set_data_ptr_noswap(loan.storage().set_data_ptr({}));
 }
 
 bool StreamedWeight::MayLoseGradientHooks() const {
@@ -120,6 +125,19 @@ void StreamedWeight::Turn(const at::TensorBase& view, bool to_device) const {
 
 bool StreamedWeight::IsForeign() const {
   return !ShowsDeviceFace() && !tensor_.storage().is_alias_of(host_face());
+}
+
+bool StreamedWeight::NeedsStandIn() const {
+  return IsForeign() && tensor_.is_cpu() && !device_face_.device().is_cpu() &&
+         !IsConvertedOnHost();
+}
+
+bool StreamedWeight::WouldUntie(const StreamedWeight& other) const {
+  const at::TensorBase& theirs = other.original_.defined() ? other.original_
+                                 : other.IsForeign()       ? other.tensor_
+                                                           : other.home_;
+  return NeedsStandIn() && tensor_.is_alias_of(theirs) &&
+         at::get_overlap_status(tensor_, theirs) != at::MemOverlapStatus::No;
 }
 
 bool StreamedWeight::IsConvertedOnHost() const {
@@ -147,7 +165,7 @@ void StreamedWeight::Show() {
   if (!IsForeign()) {
     Turn(tensor_, /*to_device=*/true);
     stays_resident_ = false;
-  } else if (tensor_.is_cpu() && !device.is_cpu() && !IsConvertedOnHost()) {
+  } else if (NeedsStandIn()) {
     const at::Tensor original = at::Tensor(tensor_).tensor_data();
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
     stand_in_ = original.to(device, original.scalar_type());

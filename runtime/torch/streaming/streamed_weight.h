@@ -43,11 +43,19 @@ class StreamedWeight {
 
   bool ShowsDeviceFace() const;
 
+  // Sending a CPU tensor to another process moves its storage to shared memory.
+  // ReturnHome undoes that for the host face, given another loan of the home.
+  bool HasLeftHome() const { return host_face().data() != home_address_; }
+  void ReturnHome(const at::TensorBase& loan) const;
+
   // Moves the tensor, or a view of it, from one face to the other.
   void Turn(const at::TensorBase& view, bool to_device) const;
 
   // Whether something has replaced the tensor's memory, as `p.data = x` does.
   bool IsForeign() const;
+
+  // Whether Show would copy foreign memory that `other` shows too.
+  bool WouldUntie(const StreamedWeight& other) const;
 
   // Whether it has got another dtype or shape off the device.
   bool IsConvertedOnHost() const;
@@ -74,11 +82,13 @@ class StreamedWeight {
   bool HasDeviceViews() const;
 
  private:
+  bool NeedsStandIn() const;
   void MoveWrappers(c10::Device device) const;
 
   at::TensorBase tensor_;
   std::vector<at::TensorBase> wrappers_;
   at::TensorBase home_;
+  void* home_address_;
   c10::Storage device_face_;
   void* slot_;
   uint32_t version_ = 0;

@@ -78,16 +78,16 @@ TorchStreamer::TorchStreamer(std::shared_ptr<TorchRuntime> runtime,
     FerryTensor* device = nullptr;
     Check(FerryWeightStreamerLocate(streamer, paths[i].c_str(), "", &host,
                                     &device));
-    const TensorHandle home(host);
     FerryTensorInfo slot;
     FerryTensorDescribe(TensorHandle(device).get(), &slot);
     Spec& spec = specs[i];
     weights_.push_back(
         {.name = std::move(spec.name),
          .path = paths[i],
+         .home = TensorHandle(host),
          .faces = StreamedWeight(
              spec.tensor, std::move(spec.wrappers),
-             runtime_->Lend(home.get(), spec.tensor.scalar_type()),
+             runtime_->Lend(host, spec.tensor.scalar_type()),
              static_cast<char*>(slot.base) + slot.offset, runtime_->device())});
   }
   for (size_t b = 0; b < blocks_.size(); ++b) {
@@ -164,6 +164,8 @@ void TorchStreamer::Enter(Scope scope) {
   if (InGraphTask()) {
     StartBackward();
   } else {
+    RequireOwnPass(std::this_thread::get_id(),
+                   !scopes_.empty() || !backward_.expired());
     backward_.reset();
     thread_ = std::this_thread::get_id();
   }
@@ -177,6 +179,7 @@ void TorchStreamer::Enter(Scope scope) {
       for (const size_t index : blocks_[*scope.block]) Show(index);
     }
     Settle();
+    RequireUnshared();
   } catch (const std::exception&) {
     scopes_.pop_back();
     all_shown_ = true;  // So that every weight is looked at.
@@ -187,6 +190,10 @@ void TorchStreamer::Enter(Scope scope) {
 
 std::optional<Scope> TorchStreamer::Leave(const Scope& scope) {
   const std::scoped_lock lock(mutex_);
+  // A thread that Enter has refused must not end the other thread's scope.
+  if (!InGraphTask() && thread_ != std::this_thread::get_id()) {
+    return std::nullopt;
+  }
   const auto found = std::ranges::find_if(scopes_, Matches(scope));
   if (found == scopes_.end()) return std::nullopt;
   const Scope ended = *found;
@@ -198,10 +205,12 @@ std::optional<Scope> TorchStreamer::Leave(const Scope& scope) {
   return ended;
 }
 
-void TorchStreamer::BeforeNode(std::optional<size_t> block) {
+void TorchStreamer::BeforeNode(std::optional<size_t> block,
+                               std::thread::id maker) {
   const std::scoped_lock lock(mutex_);
   if (!block && !open_) return;
   RequireOpen();
+  RequireOwnPass(maker, !scopes_.empty());
   StartBackward();
   if (!block) return;
   node_ = CurrentNode();
@@ -230,6 +239,7 @@ void TorchStreamer::UseOnHost(std::span<const Use> uses, bool by_stream) {
   const std::scoped_lock lock(mutex_);
   if (!open_) return;
   for (const Use& use : uses) {
+    Unshare(use.weight);
     if (IsHeld(use.weight) && (use.write || held_changed_)) Release();
     UseHome(use.weight, use.write, nullptr);
   }
@@ -263,6 +273,7 @@ void TorchStreamer::Turn(const at::TensorBase& view, size_t weight,
   // A write by the host can be told apart only while the host face shows.
   if (to_device) {
     RequireNoLostHooks(weight);
+    Unshare(weight);
     NoticeRawWrite(weight);
   }
   weights_[weight].faces.Turn(view, to_device);
@@ -270,6 +281,11 @@ void TorchStreamer::Turn(const at::TensorBase& view, size_t weight,
 
 bool TorchStreamer::InBackward() const {
   return RunsNodeOn(runtime_->device());
+}
+
+std::thread::id TorchStreamer::forward_thread() const {
+  const std::scoped_lock lock(mutex_);
+  return thread_;
 }
 
 bool TorchStreamer::AnyShown() const {
@@ -280,32 +296,6 @@ bool TorchStreamer::AnyShown() const {
 bool TorchStreamer::closed() const {
   const std::scoped_lock lock(mutex_);
   return !open_;
-}
-
-void TorchStreamer::RequireOpen() const {
-  if (open_) return;
-  throw Error(FERRY_FAILED_PRECONDITION,
-              "the weight streamer is closed; run backward before closing it");
-}
-
-void TorchStreamer::RequireUnconverted(size_t block) const {
-  for (const size_t index : blocks_.at(block)) {
-    if (!weights_[index].faces.IsConvertedOnHost()) continue;
-    throw Error(FERRY_FAILED_PRECONDITION,
-                '"' + weights_[index].name +
-                    "\" has been converted or resized since streaming began; "
-                    "close the streamer first, or give it to stream_weights "
-                    "in `keep`");
-  }
-}
-
-void TorchStreamer::RequireNoLostHooks(size_t index) const {
-  if (!weights_[index].faces.MayLoseGradientHooks()) return;
-  throw Error(FERRY_FAILED_PRECONDITION,
-              '"' + weights_[index].name +
-                  "\" is streamed, so DistributedDataParallel and other hooks "
-                  "on its gradient accumulator cannot work; freeze it, or give "
-                  "it to stream_weights in `keep`");
 }
 
 // Every weight shows the device until backward ends, because autograd and
@@ -370,12 +360,15 @@ void TorchStreamer::Settle() {
 
 void TorchStreamer::Show(size_t index) {
   RequireNoLostHooks(index);
+  Unshare(index);
   NoticeRawWrite(index);
   BringHome(index);
+  RequireUntied(index);
   weights_[index].faces.Show();
 }
 
 void TorchStreamer::Hide(size_t index) {
+  Unshare(index);
   NoticeRawWrite(index);
   weights_[index].faces.Hide();
   BringHome(index);
@@ -414,11 +407,9 @@ void TorchStreamer::Hold(size_t block) {
 void TorchStreamer::Release() {
   if (!held_) return;
   const size_t block = *held_;
-  const bool in_pass = !scopes_.empty() || !backward_.expired();
-  if (in_pass && !InGraphTask() && thread_ != std::this_thread::get_id()) {
-    throw Error(FERRY_FAILED_PRECONDITION,
-                "another thread is running block " + std::to_string(block) +
-                    ", whose weights are changing; use them between steps");
+  if (!InGraphTask()) {
+    RequireOwnPass(std::this_thread::get_id(),
+                   !scopes_.empty() || !backward_.expired());
   }
   const bool raw_writes = std::ranges::any_of(scopes_, [&](const Scope& scope) {
     return scope.raw_writes && scope.block == block;

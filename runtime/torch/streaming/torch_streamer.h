@@ -34,7 +34,7 @@ namespace ferry::pytorch {
 
 // Holds one block at a time. Each call makes its whole change under one lock,
 // and throws Error. Passes run on one thread, and on autograd's on its behalf;
-// other threads may read the weights on the host.
+// a second thread's pass is refused, but it may read the weights on the host.
 class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
  public:
   struct Spec {
@@ -84,7 +84,8 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
   std::optional<Scope> Leave(const Scope& scope);
 
   // Called before an autograd node runs, which `block` has made if it is set.
-  void BeforeNode(std::optional<size_t> block);
+  // `maker` is what forward_thread() was when the node was made.
+  void BeforeNode(std::optional<size_t> block, std::thread::id maker);
 
   // Orders the current stream's next operator on the device faces. If it only
   // reads and `may_fetch`, their block is brought to a slot where possible.
@@ -103,6 +104,7 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
   // Whether this thread runs an autograd node of the device.
   bool InBackward() const;
 
+  std::thread::id forward_thread() const;
   bool AnyShown() const;
   bool closed() const;
 
@@ -119,13 +121,20 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
   struct Weight {
     std::string name;
     std::string path;  // In the tree.
+    TensorHandle home;
     StreamedWeight faces;
     std::vector<size_t> blocks;
   };
 
+  // Refusals of what would give a wrong result. See streamer_checks.cc.
   void RequireOpen() const;
+  void RequireOwnPass(std::thread::id thread, bool in_pass) const;
   void RequireUnconverted(size_t block) const;
   void RequireNoLostHooks(size_t index) const;
+  void RequireUntied(size_t index) const;
+  void RequireUnshared();
+  void Unshare(size_t index);
+
   void StartBackward();
 
   // Brings the faces and the hold in line with the scopes.
@@ -163,6 +172,9 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
   // The latest node of a block that has started, which is only compared.
   const void* node_ = nullptr;
   size_t node_block_ = 0;
+
+  // A weight that was found in shared memory, until that has been reported.
+  std::optional<size_t> shared_;
 
   bool all_shown_ = false;
   std::vector<size_t> shown_;  // Sorted.

@@ -107,7 +107,8 @@ class StreamedBlock:
             map(operator.is_, contents, self._contents)
         ):
             return
-        known = set(map(id, self._contents))
+        # torch.func.functional_call swaps tensors in, and then puts the streamed ones back.
+        known = {*map(id, self._contents), *map(id, self._streamed.values())}
         for name, _, _, tensor in weights.slots(self._module):
             if id(tensor) in known or tensor.device == self._device:
                 continue
@@ -163,14 +164,15 @@ class StreamedBlock:
                 state[prefix + name] = weights.rebuild(value, on_host)
 
     def _apply(self, function: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
-        """Leaves out the streamed weights when a conversion only moves them to the device."""
+        """Leaves out the streamed weights when a conversion only moves them."""
 
         def convert(tensor: torch.Tensor) -> Any:
             if weights.is_streamed(tensor):
                 probe = torch.empty([0] * max(tensor.dim(), 1), dtype=tensor.dtype, device="cpu")
                 result = function(probe)
                 moved = result.device == self._device and not result.is_cpu
-                if moved and result.dtype == tensor.dtype:
+                untouched = result is probe and (probe.is_inference() or probe._version == 0)
+                if untouched or (moved and result.dtype == tensor.dtype):
                     return tensor
             return function(tensor)
 
