@@ -37,7 +37,8 @@ struct SavedTensorOptions {
   // 1 MiB are the last to move.
   size_t min_size = 0;
 
-  // Whether the policy may code storages, on the device and for the link.
+  // Whether the policy may compress storages, to keep them on the device or to
+  // offload them.
   Compression compression = Compression::kOff;
 
   // The first rule that matches a tensor's tags applies.

@@ -14,16 +14,16 @@ namespace ferry {
 struct StepPrediction {
   // From the first save to the last use.
   int64_t step_nanos = 0;
-  // That time, and the device memory, with nothing moved, coded or recomputed.
+  // That time, and the device memory, with every tensor kept as it is.
   int64_t compute_nanos = 0;
   size_t needed_bytes = 0;
   size_t peak_device_bytes = 0;
   size_t offloaded_bytes = 0;  // Sent to the host in one step.
-  size_t coded_bytes = 0;      // Before coding.
+  size_t coded_bytes = 0;      // Before compression.
   size_t recomputed_bytes = 0;
 };
 
-// Plans the step as the policy would, and plays it against a model of the link.
+// Plans the step as the policy would, and simulates its compute and its copies.
 // Needs no device. Of `options` it reads device_budget, min_size and
 // compression; the effect of rules is in the profile.
 absl::StatusOr<StepPrediction> PredictStep(const StepProfile& profile,

@@ -10,32 +10,80 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "ferry/autograd_hooks/policy.h"
+#include "ferry/autograd_hooks/store.h"
+#include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry {
+
+// What the copies of a Recipe share.
+struct internal::RecipeHandle {
+  ~RecipeHandle() { store->Forget(*recipe); }
+
+  std::shared_ptr<Store> store;
+  std::shared_ptr<StoredRecipe> recipe = std::make_shared<StoredRecipe>();
+};
+
 namespace {
 
-absl::Status EmptySave() {
-  return absl::FailedPreconditionError(
-      "this SavedTensor is empty: it was never packed, or has been reset");
+using internal::HostScope;
+using internal::HostWork;
+using internal::Store;
+
+absl::Status CheckStream(const Store& store, const Stream& stream) {
+  const Device& device = store.device();
+  if (&stream.device() == &device) return device.health();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the stream belongs to another Device object (",
+                   stream.device().name(), ") than the policy (", device.name(),
+                   "); borrow it from the policy's own device"));
+}
+
+absl::StatusOr<Tensor> UnpackView(const internal::SavedView* view,
+                                  Stream& stream, bool writable) {
+  if (view == nullptr) {
+    return absl::FailedPreconditionError(
+        "this SavedTensor is empty: it was never packed, or has been reset");
+  }
+  Store& store = view->store;
+  FERRY_RETURN_IF_ERROR(CheckStream(store, stream));
+  const HostScope host(store.engine().host_clock(), HostWork::kUnpack);
+  const TraceRange range(store.engine().trace(), "unpack");
+  return store.Unpack(*view, stream, writable);
 }
 
 }  // namespace
+
+SavedTensor::SavedTensor(const SavedTensor& other) : view_(other.view_) {
+  if (view_ != nullptr) ++view_->copies;
+}
+
+void SavedTensor::Reset() {
+  internal::SavedView* view = std::exchange(view_, nullptr);
+  // The only copy needs no atomic write.
+  if (view != nullptr && (view->copies == 1 || --view->copies == 0)) {
+    view->store.Release(*view);
+  }
+}
 
 absl::Status Recipe::Produces(size_t index, Savable output) const {
   if (handle_ == nullptr) {
     return absl::FailedPreconditionError(
         "this Recipe is empty; get one from SavedTensors::Declare");
   }
-  return handle_->policy->Produces(handle_->state, index, output);
+  FERRY_RETURN_IF_ERROR(handle_->store->device().health());
+  const Tensor& tensor = *output.tensor;
+  if (tensor.space() != MemorySpace::kDevice || tensor.numel() == 0) {
+    return absl::OkStatus();
+  }
+  return handle_->store->Produces(handle_->recipe, index, output);
 }
 
 SavedTensors::Scope::Scope(SavedTensors& policy, absl::string_view tag,
                            Placement placement)
-    : policy_(policy.policy_), id_(policy_->OpenScope(tag, placement)) {}
+    : store_(policy.store_), id_(store_->OpenScope(tag, placement)) {}
 
-SavedTensors::Scope::~Scope() { policy_->CloseScope(id_); }
+SavedTensors::Scope::~Scope() { store_->CloseScope(id_); }
 
 absl::StatusOr<std::unique_ptr<SavedTensors>> SavedTensors::Create(
     TransferEngine& engine, const Options& options) {
@@ -47,71 +95,84 @@ absl::StatusOr<std::unique_ptr<SavedTensors>> SavedTensors::Create(
     }
   }
   return std::unique_ptr<SavedTensors>(
-      new SavedTensors(std::make_shared<internal::Policy>(engine, options)));
+      new SavedTensors(std::make_shared<Store>(engine, options)));
 }
 
-SavedTensors::SavedTensors(std::shared_ptr<internal::Policy> policy)
-    : policy_(std::move(policy)) {}
+SavedTensors::SavedTensors(std::shared_ptr<Store> store)
+    : store_(std::move(store)) {}
 
 absl::StatusOr<SavedTensor> SavedTensors::Pack(Savable tensor, Stream& stream) {
-  SavedTensor saved;
-  FERRY_ASSIGN_OR_RETURN(saved.view_, policy_->Pack(tensor, stream));
-  return saved;
+  FERRY_RETURN_IF_ERROR(CheckStream(*store_, stream));
+  const HostScope host(store_->engine().host_clock(), HostWork::kPack);
+  const TraceRange range(store_->engine().trace(), "pack");
+  return store_->Pack(tensor, stream);
 }
 
 absl::StatusOr<Tensor> SavedTensors::Unpack(const SavedTensor& saved,
                                             Stream& stream) {
-  if (!saved) return EmptySave();
-  return saved.view_->policy->Unpack(*saved.view_, stream, /*writable=*/false);
+  return UnpackView(saved.view_, stream, /*writable=*/false);
 }
 
 absl::StatusOr<Tensor> SavedTensors::UnpackForWriting(const SavedTensor& saved,
                                                       Stream& stream) {
-  if (!saved) return EmptySave();
-  return saved.view_->policy->Unpack(*saved.view_, stream, /*writable=*/true);
+  return UnpackView(saved.view_, stream, /*writable=*/true);
 }
 
 absl::Status SavedTensors::Settle(Stream& stream) {
-  return policy_->Settle(stream);
+  FERRY_RETURN_IF_ERROR(CheckStream(*store_, stream));
+  const HostScope host(store_->engine().host_clock(), HostWork::kPack);
+  return store_->Settle(stream);
 }
 
 absl::StatusOr<Recipe> SavedTensors::Declare(absl::Span<const Savable> inputs,
                                              RecomputeFunction function,
                                              Stream& stream) {
-  Recipe recipe;
-  FERRY_ASSIGN_OR_RETURN(recipe.handle_,
-                         policy_->Declare(inputs, std::move(function), stream));
-  return recipe;
+  FERRY_RETURN_IF_ERROR(CheckStream(*store_, stream));
+  const HostScope host(store_->engine().host_clock(), HostWork::kPack);
+  if (!function) return absl::InvalidArgumentError("a Recipe needs a function");
+  Recipe declared;
+  declared.handle_ = std::make_shared<internal::RecipeHandle>();
+  declared.handle_->store = store_;
+  internal::StoredRecipe& recipe = *declared.handle_->recipe;
+  recipe.function = std::move(function);
+  recipe.stream = stream.shared_from_this();
+  FERRY_RETURN_IF_ERROR(store_->Declare(recipe, inputs));
+  return declared;
 }
 
 absl::Status SavedTensors::CheckRecomputed() {
-  return policy_->CheckRecomputed();
+  FERRY_RETURN_IF_ERROR(store_->device().health());
+  const HostScope host(store_->engine().host_clock(), HostWork::kUnpack);
+  return store_->CheckRecomputed();
 }
 
 void SavedTensors::RegisterResident(const Storage& storage) {
-  policy_->SetResident(storage, true);
+  store_->SetResident(storage, true);
 }
 
 void SavedTensors::UnregisterResident(const Storage& storage) {
-  policy_->SetResident(storage, false);
+  store_->SetResident(storage, false);
 }
 
-void SavedTensors::CountResidentHit() { policy_->CountUnmanaged(true); }
+void SavedTensors::CountResidentHit() { store_->counts().resident.Add(); }
 
-void SavedTensors::CountPassedThrough() { policy_->CountUnmanaged(false); }
+void SavedTensors::CountPassedThrough() {
+  store_->counts().passed_through.Add();
+}
 
 absl::StatusOr<StepProfile> SavedTensors::Profile() {
-  return policy_->Profile();
+  FERRY_RETURN_IF_ERROR(store_->device().health());
+  return store_->Profile();
 }
 
 const SavedTensors::Options& SavedTensors::options() const {
-  return policy_->options();
+  return store_->options();
 }
 
-SavedTensors::Stats SavedTensors::stats() const { return policy_->stats(); }
+SavedTensors::Stats SavedTensors::stats() const { return store_->stats(); }
 
-void SavedTensors::ResetPeaks() { policy_->ResetPeaks(); }
+void SavedTensors::ResetPeaks() { store_->ResetPeaks(); }
 
-std::string SavedTensors::TakeWarning() { return policy_->TakeWarning(); }
+std::string SavedTensors::TakeWarning() { return store_->TakeWarning(); }
 
 }  // namespace ferry

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,7 +22,7 @@
 namespace ferry {
 
 namespace internal {
-class Policy;
+class Store;
 struct SavedView;
 struct RecipeHandle;
 }  // namespace internal
@@ -32,12 +33,24 @@ struct RecipeHandle;
 class SavedTensor {
  public:
   SavedTensor() = default;
+  SavedTensor(const SavedTensor& other);
+  SavedTensor(SavedTensor&& other) noexcept
+      : view_(std::exchange(other.view_, nullptr)) {}
+  SavedTensor& operator=(SavedTensor other) noexcept {
+    std::swap(view_, other.view_);
+    return *this;
+  }
+  ~SavedTensor() {
+    if (view_ != nullptr) Reset();
+  }
+
   explicit operator bool() const { return view_ != nullptr; }
-  void Reset() { view_.reset(); }
+  void Reset();
 
  private:
   friend class SavedTensors;
-  std::shared_ptr<internal::SavedView> view_;
+  friend class internal::Store;
+  internal::SavedView* view_ = nullptr;  // It counts its own references.
 };
 
 // A tensor as the policy identifies it.
@@ -51,14 +64,14 @@ struct Savable {
   // reused. Zero means the Storage's own id and version.
   uint64_t identity;
   // For a framework in which whoever holds a tensor may write to it unseen. The
-  // storage is then copied, compressed or replaced by a recipe only while
+  // storage is then copied, compressed or dropped for recompute only while
   // nothing else holds it, so every use sees every earlier write, and
   // `identity` need not change with the contents. Under graph capture it is
   // held as it is. All saves of a storage agree on this.
   bool may_change = false;
 };
 
-// Computes a recipe's outputs again from its inputs, by queuing work on
+// Computes a Recipe's outputs again from its inputs, by queuing work on
 // `stream`. Output i must have the bytes, and lie in a storage of the size and
 // at the offset, of the tensor given to Recipe::Produces(i). Outputs that were
 // not named may be empty. It runs inside Unpack with no lock held.
@@ -66,7 +79,7 @@ using RecomputeFunction = std::function<absl::StatusOr<std::vector<Tensor>>(
     absl::Span<const Tensor> inputs, Stream& stream)>;
 
 // Says that some tensors are a cheap, deterministic function of others. While
-// this handle lives, saving one of them keeps the recipe and its inputs, not
+// this handle lives, saving one of them keeps the function and its inputs, not
 // the bytes. Drop it once no output can be saved any more.
 class Recipe {
  public:
@@ -98,8 +111,8 @@ class SavedTensors {
     uint64_t resident_hits = 0;
     uint64_t passed_through = 0;
 
-    // Now. `live_bytes` is the plain size of all that is saved, wherever it is;
-    // the others are what it takes in each place.
+    // Now. `live_bytes` is the uncompressed size of all that is saved, wherever
+    // it is; the others are what it takes in each place.
     uint64_t live_bytes = 0;
     uint64_t retained_bytes = 0;  // On the device, as it is.
     uint64_t device_coded_bytes = 0;
@@ -123,11 +136,11 @@ class SavedTensors {
     uint64_t restored_bytes = 0;
     uint64_t prefetches = 0;
     uint64_t demand_fetches = 0;
-    // Early copies and codings that were put off for want of memory.
+    // Early copies and compressions that were put off for want of memory.
     uint64_t postponed_moves = 0;
     uint64_t codec_input_bytes = 0;
-    uint64_t codec_output_bytes = 0;  // Of the same codings, as reserved.
-    uint64_t spilled_bytes = 0;       // Coded bytes beyond the reservation.
+    uint64_t codec_output_bytes = 0;  // As reserved for those inputs.
+    uint64_t spilled_bytes = 0;       // Compressed bytes beyond that room.
     uint64_t recomputed_bytes = 0;
     uint64_t steps = 0;
     uint64_t planned_steps = 0;  // Those that went as an earlier one had.
@@ -149,7 +162,7 @@ class SavedTensors {
     Scope& operator=(const Scope&) = delete;
 
    private:
-    std::shared_ptr<internal::Policy> policy_;
+    std::shared_ptr<internal::Store> store_;
     uint64_t id_;
   };
 
@@ -179,8 +192,9 @@ class SavedTensors {
   // the budget while it was copied out, leaves too. Optional.
   absl::Status Settle(Stream& stream);
 
-  // Declares a recipe whose inputs are ready in `stream`'s order. With a finite
-  // budget the policy uses only the recipes that pay; with none, all of them.
+  // Declares a recompute function whose inputs are ready in `stream`'s order.
+  // With a finite budget the policy uses only the functions that save time;
+  // with none, all of them.
   absl::StatusOr<Recipe> Declare(absl::Span<const Savable> inputs,
                                  RecomputeFunction function, Stream& stream);
 
@@ -200,7 +214,7 @@ class SavedTensors {
   void CountPassedThrough();
 
   // The last complete step. Blocks until the device has run it, and measures
-  // the link if nothing has crossed it yet. Fails if there is no such step.
+  // PCIe bandwidth if nothing has been copied yet. Fails if there is no step.
   absl::StatusOr<StepProfile> Profile();
 
   const Options& options() const;
@@ -212,9 +226,9 @@ class SavedTensors {
   std::string TakeWarning();
 
  private:
-  explicit SavedTensors(std::shared_ptr<internal::Policy> policy);
+  explicit SavedTensors(std::shared_ptr<internal::Store> store);
 
-  std::shared_ptr<internal::Policy> policy_;
+  std::shared_ptr<internal::Store> store_;
 };
 
 }  // namespace ferry

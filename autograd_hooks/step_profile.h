@@ -23,7 +23,7 @@ struct StepProfile {
     // The range that the saved views cover: what has to move.
     size_t span_offset = 0;
     size_t span_size = 0;
-    // The span's size when it was last coded; 0 if it never was.
+    // The span's size when it was last compressed; 0 if it never was.
     size_t coded_size = 0;
     DType dtype = DType::kBytes;
     Placement placement = Placement::kAuto;
@@ -42,19 +42,19 @@ struct StepProfile {
     kSave = 0,     // An item was packed.
     kUse = 1,      // An item was unpacked.
     kRelease = 2,  // One of an item's handles was dropped.
-    kDeclare = 3,  // A recipe was declared.
-    kForget = 4,   // A recipe's handle was dropped.
+    kDeclare = 3,  // A Recipe was declared.
+    kForget = 4,   // A Recipe's handle was dropped.
   };
 
   struct Event {
     EventKind kind = EventKind::kSave;
-    uint32_t index = 0;  // Of an item, or of a recipe.
+    uint32_t index = 0;  // Of an item, or of a Recipe.
     // The trainer's own device time since the event before.
     int64_t compute_nanos = 0;
   };
 
-  // In bytes a second; for the codec, of uncoded bytes. Each holds a figure
-  // typical of PCIe 5 and Hopper until it has been measured.
+  // In bytes a second; for the codec, of uncompressed bytes. Each holds a
+  // figure typical of PCIe 5 and Hopper until it has been measured.
   struct Rates {
     double upload = 50e9;
     double download = 50e9;

@@ -1,24 +1,20 @@
 #include "ferry/autograd_hooks/offload/device_mover.h"
 
-#include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
 namespace {
 
-using Regions = absl::InlinedVector<CopyRegion, 2>;
+static_assert(Entry::kSpanAlignment == Device::kAlignment);
 
 // Copies this small go on the trainer's own stream: they take less device time
 // than handing them to another stream takes host time.
@@ -27,13 +23,8 @@ constexpr size_t kInStreamSize = 16 * kKiB;
 // Waits for smaller storages are not timed.
 constexpr size_t kTimedWaitSize = kMiB;
 
-absl::Status RefuseCapture(const Stream& stream) {
-  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
-  if (!capturing) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "moving or coding a saved tensor cannot be captured in a CUDA graph; "
-      "raise saved_tensors.device_budget until all that the step saves fits "
-      "and remove any OFFLOAD rule, or run the step without a graph");
+bool GoesInStream(const HostCopy& copy) {
+  return copy.pieces.size() == 1 && copy.pieces.front().size <= kInStreamSize;
 }
 
 absl::Status WaitForOtherWrites(const Payload& payload, Stream& stream) {
@@ -45,56 +36,48 @@ Payload& Of(Entry& entry) { return static_cast<Payload&>(entry); }
 
 }  // namespace
 
-void Payload::Hold(Storage storage, Stream& stream) {
-  bytes = std::move(storage);
-  address = bytes.data();
-  span_at = span_offset;
-  fetched = Fence();
-  writer = stream.shared_from_this();
+absl::Status DeviceMover::RefuseCapture(const Stream& stream) {
+  const bool callers = &stream == &caller_->stream;
+  if (callers && !caller_->may_be_capturing) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+  if (callers) caller_->may_be_capturing = capturing;
+  if (!capturing) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "offloading or compressing a saved tensor cannot be captured in a CUDA "
+      "graph; raise saved_tensors.device_budget until all that the step saves "
+      "fits and remove any OFFLOAD rule, or run the step without a graph");
 }
 
-void Payload::ForgetCopies() {
-  host_copy = HostCopy();
-  offloaded = Fence();
-  spill.Reset();
-  reuser = nullptr;
+absl::Status DeviceMover::LaunchCopy(Payload& payload) {
+  if (payload.batch == nullptr) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(RefuseCapture(*payload.writer));
+  return payload.batch->Launch(/*urgent=*/true);
 }
 
-void Payload::GuardReuse() {
-  // Dropping the last handle on a storage waits by itself.
-  if (reuser == nullptr || (bytes && fetched.empty() && !bytes.IsShared())) {
-    return;
+void DeviceMover::Abandon(Payload& payload) {
+  // Dropping the last handle on the buffer that the copy reads waits by itself.
+  if (payload.reuser != nullptr &&
+      (!payload.bytes || payload.batch != nullptr || !payload.fetched.empty() ||
+       payload.bytes.IsShared())) {
+    payload.reuse_guard = Storage::WrapDevice(nullptr, 0, *payload.reuser);
+    payload.reuse_guard.RecordFence(payload.offloaded);
   }
-  reuse_guard = Storage::WrapDevice(nullptr, 0, *reuser);
-  reuse_guard.RecordFence(offloaded);
-}
-
-void Payload::Cover(size_t offset, size_t length) {
-  // Whole blocks, so that a restored span keeps its alignment.
-  size_t begin = RoundDown(offset, Device::kAlignment);
-  size_t end = std::min(RoundUp(offset + length, 16), size);
-  if (span_size > 0) {
-    begin = std::min(begin, span_offset);
-    end = std::max(end, span_offset + span_size);
-  }
-  const bool whole = end - begin >= size / 2;
-  span_offset = whole ? 0 : begin;
-  span_size = whole ? size : end - begin;
+  if (payload.batch != nullptr) payload.batch->Cancel(payload);
 }
 
 absl::StatusOr<Fence> DeviceMover::RunCodec(
-    const char* track, const Payload& payload,
+    const char* track, const Payload& payload, Stream& stream,
     absl::FunctionRef<absl::Status()> launch) {
   Fence begin;
-  if (timing_ || engine_.trace() != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(begin, stream_->RecordTimed());
+  if (observer_.times_codec() || engine_.trace() != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(begin, stream.RecordTimed());
   }
   FERRY_RETURN_IF_ERROR(launch());
   absl::StatusOr<Fence> end =
-      begin.empty() ? stream_->Record() : stream_->RecordTimed();
+      begin.empty() ? stream.Record() : stream.RecordTimed();
   if (!end.ok()) {
     // There is no fence with which to protect the spill.
-    engine_.device().Fail(stream_->Synchronize());
+    engine_.device().Fail(stream.Synchronize());
   } else if (!begin.empty()) {
     engine_.timeline().Add(track, payload.name, payload.span_size,
                            std::move(begin), *end);
@@ -105,49 +88,46 @@ absl::StatusOr<Fence> DeviceMover::RunCodec(
 absl::StatusOr<PinnedPool::Scattered> DeviceMover::AllocateSpill(size_t size) {
   PinnedPool& pool = engine_.pinned_pool();
   const PinnedPool::Stats stats = pool.stats();
-  const size_t padded = RoundUp(size, PinnedPool::kAlignment);
-  // Coding is optional. It does not wait for the device at the pinned limit,
-  // nor grow a settled pool whose free bytes are merely in pieces.
-  const bool may_pin =
-      padded + PinnedPool::kAlignment <=
-          stats.limit_bytes - stats.reserved_bytes &&
-      !(settled_ && padded <= stats.reserved_bytes - stats.live_bytes);
-  return may_pin ? pool.AllocateForStreams(size)
-                 : pool.TryAllocateForStreams(size);
+  const size_t room = stats.limit_bytes - stats.reserved_bytes;
+  return pinning_.MayPinSpill(RoundUp(size, PinnedPool::kAlignment),
+                              stats.reserved_bytes - stats.live_bytes,
+                              RoundDown(room, PinnedPool::kAlignment))
+             ? pool.AllocateForStreams(size)
+             : pool.TryAllocateForStreams(size);
 }
 
 absl::Status DeviceMover::KeepPinnedSlack(const Entry& entry) {
-  if (compression_ == Compression::kOff) return absl::OkStatus();
-  pinned_slack_ = std::max(
-      pinned_slack_, entry.span_size + HostCopyAllocator::kSharedBlockSize);
-  if (settled_) return absl::OkStatus();
-  const absl::Status status = engine_.pinned_pool().KeepFree(pinned_slack_);
+  const size_t slack = pinning_.SlackAfter(entry.span_size +
+                                           HostCopyAllocator::kSharedBlockSize);
+  if (slack == 0) return absl::OkStatus();
+  const absl::Status status = engine_.pinned_pool().KeepFree(slack);
   return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
 }
 
 absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   Payload& payload = Of(entry);
+  assert(entry.device == Form::kPlain && payload.batch == nullptr);
   // This may be a later call than the save, on another stream.
-  Stream* const caller = std::exchange(stream_, payload.writer.get());
-  const absl::Cleanup restore = [&] { stream_ = caller; };
-  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
-  FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, *stream_));
+  Stream& stream = *payload.writer;
+  FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
+  FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, stream));
   FERRY_ASSIGN_OR_RETURN(
       PinnedPool::Scattered host,
       AllocateSpill(SpillSize(entry.dtype, entry.span_size, capacity)));
   FERRY_RETURN_IF_ERROR(KeepPinnedSlack(entry));
   const Storage& spill = host.pieces.front();
   FERRY_ASSIGN_OR_RETURN(Storage primary,
-                         engine_.allocator().Allocate(capacity, *stream_));
+                         engine_.allocator().Allocate(capacity, stream));
   FERRY_ASSIGN_OR_RETURN(Tensor coded_size,
                          observer_.NextSizeWord(spill, host.after));
-  FERRY_RETURN_IF_ERROR(stream_->WaitFor(host.after));
+  FERRY_RETURN_IF_ERROR(stream.WaitFor(host.after));
   const PlainRange plain{&payload.bytes, payload.span_at, entry.span_size,
                          entry.dtype};
   const auto encode = [&] {
-    return codec_.Encode(plain, primary, spill, *stream_, coded_size);
+    return codec_.Encode(plain, primary, spill, stream, coded_size);
   };
-  FERRY_ASSIGN_OR_RETURN(Fence done, RunCodec(kEncodeTrack, payload, encode));
+  FERRY_ASSIGN_OR_RETURN(Fence done,
+                         RunCodec(kEncodeTrack, payload, stream, encode));
   for (const Storage* touched :
        {&spill, plain.storage, &coded_size.storage()}) {
     touched->RecordFence(done);
@@ -155,33 +135,38 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   observer_.AddCoding({entry.item, entry.dtype, entry.span_size, capacity,
                        std::move(coded_size), std::move(done)});
   payload.spill = spill;
-  discarded_->push_back(std::exchange(payload.bytes, std::move(primary)));
+  caller_->discarded.push_back(
+      std::exchange(payload.bytes, std::move(primary)));
   return absl::OkStatus();
 }
 
 absl::Status DeviceMover::Decode(Entry& entry) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
+  Stream& stream = caller_->stream;
+  FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
-                                              entry.restored_size(), *stream_));
+                                              entry.restored_size(), stream));
   const PlainRange plain{&storage, entry.skew, entry.span_size, entry.dtype};
-  FERRY_ASSIGN_OR_RETURN(const Fence done, RunCodec(kDecodeTrack, payload, [&] {
-                           return Codec::Decode(plain, payload.bytes,
-                                                payload.spill, *stream_);
-                         }));
+  const auto decode = [&] {
+    return Codec::Decode(plain, payload.bytes, payload.spill, stream);
+  };
+  FERRY_ASSIGN_OR_RETURN(const Fence done,
+                         RunCodec(kDecodeTrack, payload, stream, decode));
   payload.spill.RecordFence(done);
   if (entry.host != Form::kCoded) payload.spill.Reset();
-  payload.Hold(std::move(storage), *stream_);
+  payload.Hold(std::move(storage), stream);
   payload.span_at = entry.skew;
   return absl::OkStatus();
 }
 
 absl::Status DeviceMover::Offload(Entry& entry) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
+  // Bytes with no copy on the host are ready in their writer's order.
+  assert(!entry.unfinished && payload.fetched.empty());
+  FERRY_RETURN_IF_ERROR(RefuseCapture(caller_->stream));
   const bool coded = entry.device == Form::kCoded;
   const size_t size = coded ? entry.device_size : entry.span_size;
-  FenceSet after;
+  FenceSet after = payload.other_writes;
   absl::StatusOr<HostCopy> host = host_copies_.Allocate(size, after);
   if (absl::IsResourceExhausted(host.status())) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -190,52 +175,38 @@ absl::Status DeviceMover::Offload(Entry& entry) {
   }
   FERRY_RETURN_IF_ERROR(host.status());
   FERRY_RETURN_IF_ERROR(KeepPinnedSlack(entry));
-
-  Regions regions;
-  size_t offset = coded ? 0 : payload.span_at;
-  for (const HostCopy::Piece& piece : host->pieces) {
-    regions.push_back(
-        {&piece.storage, piece.offset, &payload.bytes, offset, piece.size});
-    offset += piece.size;
-  }
-  // Bytes with no copy on the host are always ready in their writer's order.
-  Stream& writer = *payload.writer;
-  after.Merge(payload.other_writes);
-  if (size <= kInStreamSize && regions.size() == 1) {
-    FERRY_RETURN_IF_ERROR(writer.WaitFor(after));
-    FERRY_RETURN_IF_ERROR(engine_.Plain(regions[0], writer));
-  } else {
-    FERRY_ASSIGN_OR_RETURN(const Fence written, writer.Record());
-    after.Add(written);
-    FERRY_ASSIGN_OR_RETURN(
-        payload.offloaded,
-        engine_.Bulk(regions, after, {.name = payload.name}));
-    if (!coded) payload.reuser = payload.writer;
-  }
   payload.host_copy = *std::move(host);
-  return absl::OkStatus();
+  CopyBatch& batch = GoesInStream(payload.host_copy) ? in_stream_ : downloads_;
+  absl::Status status = batch.Add({&payload, coded ? 0 : payload.span_at, size,
+                                   /*to_device=*/false},
+                                  after, /*urgent=*/false);
+  if (!status.ok()) payload.host_copy = HostCopy();
+  return status;
 }
 
 absl::Status DeviceMover::Drop(Entry& entry) {
   Payload& payload = Of(entry);
-  // Bytes that were recomputed have no view left to seal.
+  FERRY_RETURN_IF_ERROR(LaunchCopy(payload));
+  // See Note [Checking recomputed tensors].
   if (entry.recomputable && entry.may_change) {
     Stream& writer = *payload.writer;
     FERRY_RETURN_IF_ERROR(RefuseCapture(writer));
     FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, writer));
     FERRY_RETURN_IF_ERROR(payload.views.Seal(payload.bytes, engine_, writer));
   }
-  // Dropping makes the owning stream wait anyway. Waiting here times that.
-  if (entry.leaving &&
-      (entry.device_size >= kTimedWaitSize || engine_.trace() != nullptr) &&
+  if (entry.leaving && !payload.offloaded.empty() &&
       !payload.bytes.IsShared()) {
-    FERRY_RETURN_IF_ERROR(
-        engine_.TimedWaitFor(*payload.bytes.stream(), payload.offloaded,
-                             kOffloadWaitTrack, payload.name));
+    // Dropping makes the owning stream wait anyway. Waiting here times that.
+    if (entry.device_size >= kTimedWaitSize || engine_.trace() != nullptr) {
+      Stream& owner = *payload.bytes.stream();
+      FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(
+          owner, payload.offloaded, kOffloadWaitTrack, payload.name));
+      payload.offload_awaited_by = owner.id();
+    }
+    payload.reuser = nullptr;
   }
   if (entry.device == Form::kPlain) {
-    if (entry.leaving && !payload.bytes.IsShared()) payload.reuser = nullptr;
-    discarded_->push_back(std::move(payload.bytes));
+    caller_->discarded.push_back(std::move(payload.bytes));
   }
   payload.bytes.Reset();
   payload.fetched = Fence();
@@ -244,52 +215,51 @@ absl::Status DeviceMover::Drop(Entry& entry) {
 
 absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
   Payload& payload = Of(entry);
-  FERRY_RETURN_IF_ERROR(RefuseCapture(*stream_));
+  assert(entry.host != Form::kNone && !payload.bytes);
+  Stream& stream = caller_->stream;
+  FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
-                                              entry.fetched_size(), *stream_));
-  Regions regions;
-  size_t offset = entry.host == Form::kCoded ? 0 : entry.skew;
-  for (const HostCopy::Piece& piece : payload.host_copy.pieces) {
-    regions.push_back(
-        {&storage, offset, &piece.storage, piece.offset, piece.size});
-    offset += piece.size;
-  }
-  Fence fetched;
-  if (entry.host_size <= kInStreamSize && regions.size() == 1) {
-    FERRY_RETURN_IF_ERROR(stream_->WaitFor(*payload.writer));
-    FERRY_RETURN_IF_ERROR(engine_.Plain(regions[0], *stream_));
-  } else {
-    // The copy starts when compute gets here, which is when the room exists.
-    FERRY_ASSIGN_OR_RETURN(const Fence allocated, stream_->Record());
-    FenceSet after = allocated;
+                                              entry.fetched_size(), stream));
+  const bool in_stream = GoesInStream(payload.host_copy);
+  FenceSet after;
+  if (in_stream) {
+    FERRY_RETURN_IF_ERROR(stream.WaitFor(*payload.writer));
+  } else if (payload.offload_awaited_by != stream.id()) {
     after.Add(payload.offloaded);
-    FERRY_ASSIGN_OR_RETURN(
-        fetched,
-        engine_.Bulk(regions, after, {.urgent = urgent, .name = payload.name}));
   }
-  payload.Hold(std::move(storage), *stream_);
+  payload.Hold(std::move(storage), stream);
   payload.span_at = entry.skew;
-  payload.fetched = std::move(fetched);
-  return absl::OkStatus();
+  const size_t offset = entry.host == Form::kCoded ? 0 : entry.skew;
+  absl::Status status = (in_stream ? in_stream_ : uploads_)
+                            .Add({&payload, offset, entry.host_size,
+                                  /*to_device=*/true},
+                                 after, urgent);
+  if (!status.ok()) payload.bytes.Reset();
+  return status;
 }
 
 absl::Status DeviceMover::Acquire(Entry& entry) {
   Payload& payload = Of(entry);
+  Stream& stream = caller_->stream;
+  FERRY_RETURN_IF_ERROR(LaunchCopy(payload));
   if (payload.fetched.empty()) {
-    FERRY_RETURN_IF_ERROR(stream_->WaitFor(*payload.writer));
-    FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, *stream_));
+    FERRY_RETURN_IF_ERROR(stream.WaitFor(*payload.writer));
+    FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, stream));
     // See Note [Reusing a saved buffer].
     if (payload.reuser != nullptr && payload.bytes.IsShared()) {
-      FERRY_RETURN_IF_ERROR(stream_->WaitFor(payload.offloaded));
+      FERRY_RETURN_IF_ERROR(stream.WaitFor(payload.offloaded));
     }
-  } else if (entry.device_size >= kTimedWaitSize ||
-             engine_.trace() != nullptr) {
-    FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(
-        *stream_, payload.fetched, kRestoreWaitTrack, payload.name));
-  } else {
-    FERRY_RETURN_IF_ERROR(stream_->WaitFor(payload.fetched));
+  } else if (awaited_by_ != stream.id() || !awaited_.Covers(payload.fetched)) {
+    if (entry.device_size >= kTimedWaitSize || engine_.trace() != nullptr) {
+      FERRY_RETURN_IF_ERROR(engine_.TimedWaitFor(
+          stream, payload.fetched, kRestoreWaitTrack, payload.name));
+    } else {
+      FERRY_RETURN_IF_ERROR(stream.WaitFor(payload.fetched));
+    }
+    awaited_ = payload.fetched;
+    awaited_by_ = stream.id();
   }
-  payload.bytes.RecordStream(*stream_);
+  payload.bytes.RecordStream(stream);
   return absl::OkStatus();
 }
 

@@ -1,6 +1,7 @@
 #ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_ENTRY_H_
 #define FERRY_AUTOGRAD_HOOKS_PLANNING_ENTRY_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -8,10 +9,12 @@
 #include "absl/status/status.h"
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/dtype.h"
 
 namespace ferry::internal {
 
+// How an entry is stored in one place. kCoded is compressed.
 enum class Form : uint8_t { kNone, kPlain, kCoded };
 
 // One saved storage, as the scheduler sees it.
@@ -25,6 +28,27 @@ struct Entry {
     kInUse,    // Unpacked, and perhaps still held by the trainer.
   };
 
+  // A span starts at a multiple of this, so that it keeps its alignment.
+  static constexpr size_t kSpanAlignment = 256;
+
+  bool Covers(size_t offset, size_t length) const {
+    return offset >= span_offset && offset + length <= span_offset + span_size;
+  }
+
+  // Widens the span to take in a range, before anything has been copied. A span
+  // of half the storage or more becomes the whole: other views tend to follow.
+  void Cover(size_t offset, size_t length) {
+    size_t begin = RoundDown(offset, kSpanAlignment);
+    size_t end = std::min(RoundUp(offset + length, 16), size);
+    if (span_size > 0) {
+      begin = std::min(begin, span_offset);
+      end = std::max(end, span_offset + span_size);
+    }
+    const bool whole = end - begin >= size / 2;
+    span_offset = whole ? 0 : begin;
+    span_size = whole ? size : end - begin;
+  }
+
   // The size of the span once it is back on the device.
   size_t restored_size() const { return skew + span_size; }
 
@@ -35,8 +59,10 @@ struct Entry {
 
   // Set by whoever makes the entry.
   size_t size = 0;
-  size_t span_size = 0;  // The part of it that has to move.
-  size_t skew = 0;       // Padding that gives a restored span its alignment.
+  // The span is the part of the storage that has to move.
+  size_t span_offset = 0;
+  size_t span_size = 0;
+  size_t skew = 0;  // Padding that gives a restored span its alignment.
   DType dtype = DType::kBytes;
   Placement placement = Placement::kAuto;
   bool recomputable = false;
@@ -44,8 +70,8 @@ struct Entry {
   bool may_change = false;
   // See Note [Unfinished entries].
   bool unfinished = false;
-  size_t coded_capacity = 0;  // For coding it once it is finished.
-  // Of the plain bytes. Entries of different identities may share them.
+  size_t coded_capacity = 0;  // For compressing it once it is finished.
+  // Of the uncompressed bytes. Entries of different identities may share them.
   const void* address = nullptr;
   uint32_t item = kNoIndex;  // Its place in the plan.
   int busy = 0;              // Calls of Unpack in progress.
@@ -56,7 +82,9 @@ struct Entry {
   Form host = Form::kNone;
   bool leaving = false;  // Being copied out, and not needed since.
   bool small = false;
-  bool ahead = false;  // Fetched, and not yet used.
+  bool ahead = false;   // Fetched, and not yet used.
+  bool polled = false;  // Unfinished, with something to do once it is not.
+  size_t position = 0;  // In the scheduler's list of entries.
   size_t device_size = 0;
   size_t host_size = 0;
   uint64_t serial = 0;
@@ -66,13 +94,13 @@ struct Entry {
   absl::InlinedVector<uint64_t, 2> save_times;
 };
 
-// Carries out the scheduler's decisions, on a device or in a model of one. Each
+// Carries out the scheduler's decisions, on a device or in the simulator. Each
 // call sees the entry as it was before, and one that fails changes nothing.
 class Mover {
  public:
   virtual ~Mover() = default;
 
-  // Replaces the plain bytes on the device with `capacity` coded ones.
+  // Compresses the bytes on the device into `capacity` bytes, and back.
   virtual absl::Status Encode(Entry& entry, size_t capacity) = 0;
   virtual absl::Status Decode(Entry& entry) = 0;
 
@@ -88,7 +116,7 @@ class Mover {
   // Makes compute wait until what is on the device can be read.
   virtual absl::Status Acquire(Entry& entry) = 0;
 
-  // Whether the trainer holds the plain bytes too.
+  // Whether the trainer holds the uncompressed bytes too.
   virtual bool HeldElsewhere(const Entry& entry) const = 0;
 };
 

@@ -10,10 +10,10 @@
 
 namespace ferry::internal {
 
-// Stands for no item and for no recipe.
+// Stands for no item and for no recompute function.
 inline constexpr uint32_t kNoIndex = std::numeric_limits<uint32_t>::max();
 
-// Recipes whose inputs come from recipes are followed this deep.
+// Recompute functions whose inputs are recomputed are followed this deep.
 inline constexpr int kMaxRecipeDepth = 8;
 
 // Smaller storages free too little to be worth a move, while there are others.
@@ -25,13 +25,13 @@ inline constexpr size_t kSmallSize = size_t{1} << 20;
 // Time is counted in uses: use u is the step's u-th call of Unpack.
 struct Plan {
   struct Item {
-    // When the item is needed, by the trainer or by a recipe. Ascending.
+    // When the item is needed, by backward or for recompute. Ascending.
     absl::InlinedVector<uint32_t, 2> uses;
     // The budget will force it out, so its copy should start at once.
     bool offload = false;
     // The trainer will hold it anyway.
     bool held = false;
-    // Its expected coded size over its plain size; 0 to leave it plain.
+    // The share of its size that compression should leave; 0 not to compress.
     double coded_fraction = 0;
   };
 
@@ -44,11 +44,11 @@ struct Plan {
   std::vector<Item> items;
   std::vector<bool> active_recipes;
   std::vector<ComingSaves> coming_saves;  // One for each use.
-  // Room that fetches leave for decoding, recomputing and the allocator.
+  // Room that fetches leave for decompression, recompute and the allocator.
   size_t headroom = 0;
   // Items below this size are the last to be offloaded.
   size_t small_size = kSmallSize;
-  // The share of the possible savings from coding and recipes that is taken.
+  // The share of the possible savings from compression and recompute taken.
   double effort = 0;
 };
 

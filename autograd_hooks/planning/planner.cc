@@ -18,17 +18,17 @@ namespace {
 
 using Kind = StepProfile::EventKind;
 
-// A link that falls behind costs several times what coding a little more does,
-// so the search counts on somewhat less than the measured rate.
+// Copies that fall behind cost several times what compressing a little more
+// does, so the search counts on somewhat less than the measured PCIe bandwidth.
 constexpr double kLinkMargin = 0.96;
 
-// The host's time to start a coding or a transfer, and to undo it. It is hidden
+// The host's time to compress or offload a storage and restore it. It is hidden
 // only if the device is the bottleneck, so few large moves beat many small
 // ones.
 constexpr double kHostNanosPerCoding = 30'000;
 constexpr double kHostNanosPerOffload = 60'000;
 
-// One way to save bytes without the link: coding an item, or using a recipe.
+// One way to save bytes with no copy: compressing an item, or recomputing some.
 struct Saving {
   bool recipe = false;
   uint32_t index = 0;
@@ -67,7 +67,7 @@ class Planner {
     return Build(CountFor(effort));
   }
 
-  // Time falls with effort while the link is the limit, and then rises. So a
+  // Time falls with effort while PCIe is the limit, and then rises. So a
   // coarse grid, refined around its best point, finds the least.
   std::shared_ptr<const Plan> Search() {
     if (savings_.empty()) return Build(0);
@@ -170,9 +170,9 @@ class Planner {
           {.index = i,
            .bytes = bytes,
            .fraction = fraction,
-           .price = Price(CodingNanos(profile_.rates, item.span_size) +
-                              kHostNanosPerCoding,
-                          bytes)});
+           .price = Price(
+               CodecNanos(profile_.rates, item.span_size) + kHostNanosPerCoding,
+               bytes)});
     }
   }
 
@@ -182,7 +182,7 @@ class Planner {
            running_bytes_.begin();
   }
 
-  // A recipe needs its inputs when the first of its outputs is needed.
+  // A recompute function needs its inputs when its first output is needed.
   void AddRecipeUses(Plan& plan) const {
     for (size_t i = profile_.recipes.size(); i-- > 0;) {
       if (!plan.active_recipes[i]) continue;
@@ -219,7 +219,7 @@ class Planner {
     AddRecipeUses(*plan);
     plan->headroom = std::min(plan->headroom, options_.device_budget / 4);
     // With no copy started early, the scheduler moves only what it must.
-    const Replayed forced = Replay(profile_, plan, options_);
+    const Simulation forced = Simulate(profile_, plan, options_);
     // Its last eviction may have freed more than was needed. Smaller items that
     // left before can stay in that room.
     size_t room = options_.device_budget -
@@ -235,7 +235,7 @@ class Planner {
       trimmed->items[i].offload = size > 0 && !stays;
     }
     if (any_stays) {
-      const Replayed result = Replay(profile_, trimmed, options_);
+      const Simulation result = Simulate(profile_, trimmed, options_);
       bool holds = true;
       for (size_t i = 0; i < plan->items.size(); ++i) {
         holds &= trimmed->items[i].offload || result.offloaded[i] == 0;
@@ -250,7 +250,7 @@ class Planner {
     if (std::ranges::find(tried_, count) != tried_.end()) return;
     tried_.push_back(count);
     std::shared_ptr<const Plan> plan = Build(count);
-    const Replayed result = Replay(profile_, plan, options_);
+    const Simulation result = Simulate(profile_, plan, options_);
     const double host_nanos =
         kHostNanosPerCoding * static_cast<double>(result.codings) +
         kHostNanosPerOffload * static_cast<double>(result.ledger.offloads);
@@ -278,7 +278,7 @@ class Planner {
   bool best_offloads_ = false;
 };
 
-// Holds fetches back further, if even a slower link would still be in time. A
+// Holds fetches back further, if even slower copies would still be in time. A
 // budget that is refilled the moment it has room, with blocks of other sizes
 // than were freed, makes a caching allocator reserve more.
 std::shared_ptr<const Plan> WithSlack(std::shared_ptr<const Plan> plan,
@@ -286,11 +286,11 @@ std::shared_ptr<const Plan> WithSlack(std::shared_ptr<const Plan> plan,
                                       const SavedTensorOptions& options) {
   if (std::ranges::none_of(plan->items, &Plan::Item::offload)) return plan;
   profile.rates.upload *= 0.8;
-  const double nanos = Replay(profile, plan, options).nanos;
+  const double nanos = Simulate(profile, plan, options).nanos;
   for (const size_t share : {4, 8}) {
     const auto wider = std::make_shared<Plan>(*plan);
     wider->headroom = std::max(plan->headroom, options.device_budget / share);
-    if (Replay(profile, wider, options).nanos <= nanos) return wider;
+    if (Simulate(profile, wider, options).nanos <= nanos) return wider;
   }
   return plan;
 }

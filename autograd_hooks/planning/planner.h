@@ -14,17 +14,17 @@ namespace ferry::internal {
 struct PlannerHints {
   // Skips the search and takes this Plan::effort, as found for similar sizes.
   std::optional<double> effort = std::nullopt;
-  // For each recipe, whether to use it whatever it costs. Empty: those that
-  // pay.
+  // For each recompute function, whether to use it whatever it costs. If this
+  // is empty, the planner uses those that save time.
   std::vector<bool> recipes = {};
 };
 
-// Chooses for each item of a valid profile whether it is kept, coded, offloaded
-// or recomputed, so as to meet the budget in the least modelled time.
+// Chooses for each item of a valid profile whether it is kept, compressed,
+// offloaded or recomputed, so as to meet the budget in the least modelled time.
 //
 // Note [Planning in one dimension]
-// A byte saved by coding or by a recipe is worth the same wherever the item
-// ends up: either it frees the device, or it frees the link to do so. So such
+// A byte saved by compression or recompute is worth the same wherever the item
+// ends up: it frees either device memory or the PCIe time to offload it. Such
 // savings are ranked by time spent for each byte, and the one open question is
 // how far down that list to go. For each answer tried, eviction by furthest
 // next use says what must still be offloaded, and the simulator gives a time.

@@ -1,6 +1,7 @@
 #include "ferry/autograd_hooks/planning/scheduler.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -35,6 +36,11 @@ void Scheduler::SetState(Entry& entry, State state) {
   Change(entry, [&] { entry.state = state; });
 }
 
+bool Scheduler::MayBeVictim(const Entry& entry) const {
+  return entry.placement == Placement::kOffload ||
+         (entry.placement == Placement::kAuto && budget_ != kUnlimited);
+}
+
 Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
   const bool placed = entry.placement == Placement::kOffload && !entry.ahead;
   if (placed || entry.leaving) {
@@ -47,20 +53,23 @@ Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
   return {stays ? kLastResort : kOrdinary, entry.next_use, entry.serial};
 }
 
+void Scheduler::RankVictims() {
+  for (Entry* entry : entries_) {
+    // An entry that was used in place may still be in use.
+    if (entry->state == State::kManaged && entry->uses > 0 && !entry->ahead &&
+        borrowed_.size() < kMaxBorrowed && HeldByTrainer(*entry)) {
+      SetState(*entry, State::kInUse);
+    }
+    if (entry->state == State::kManaged && MayBeVictim(*entry)) {
+      victims_.Set(KeyAsVictim(*entry), *entry, true);
+    }
+  }
+  ranked_ = true;
+}
+
 void Scheduler::Account(Entry& entry, bool add) {
   const auto count = [add](size_t& total, size_t size) {
     total = add ? total + size : total - size;
-  };
-  const auto index = [&](auto& map, auto& spare, const auto& key) {
-    if (!add) {
-      spare = map.extract(key);
-    } else if (spare.empty()) {
-      map.emplace(key, &entry);
-    } else {
-      spare.key() = key;
-      spare.mapped() = &entry;
-      map.insert(std::move(spare));
-    }
   };
   count(entry.device == Form::kCoded ? ledger_.device_coded
                                      : ledger_.device_plain,
@@ -70,7 +79,7 @@ void Scheduler::Account(Entry& entry, bool add) {
 
   if (entry.state == State::kAway) {
     if (entry.host != Form::kNone) {
-      index(away_, spare_away_, AwayKey(entry.next_use, entry.serial));
+      away_.Set({entry.next_use, entry.serial}, entry, add);
     }
   } else if (entry.state == State::kManaged) {
     const bool placed = entry.placement == Placement::kOffload;
@@ -80,9 +89,8 @@ void Scheduler::Account(Entry& entry, bool add) {
       count(entry.ahead ? placed_ahead_bytes_ : placed_leaving_bytes_,
             entry.device_size);
     }
-    if (placed ||
-        (entry.placement == Placement::kAuto && budget_ != kUnlimited)) {
-      index(victims_, spare_victim_, KeyAsVictim(entry));
+    if (ranked_ && MayBeVictim(entry)) {
+      victims_.Set(KeyAsVictim(entry), entry, add);
     }
   } else {
     if (entry.state == State::kInUse) count(in_use_bytes_, entry.device_size);
@@ -140,8 +148,8 @@ bool Scheduler::HeldByTrainer(const Entry& entry) const {
 void Scheduler::SetPlan(std::shared_ptr<const Plan> plan) {
   if (plan == plan_) return;
   plan_ = std::move(plan);
-  // In the order of their saves, so that nothing depends on their addresses.
-  std::vector<Entry*> entries(entries_.begin(), entries_.end());
+  // Overdue copies start in the order of their saves.
+  std::vector<Entry*> entries = entries_;
   std::ranges::sort(entries, {}, &Entry::serial);
   for (Entry* entry : entries) {
     Change(*entry, [&] { ApplyPlan(*entry); });
@@ -166,22 +174,22 @@ absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
   const bool held =
       advice != nullptr && advice->held && entry.placement == Placement::kAuto;
   if (!entry.recomputable || entry.unfinished) {
-    // An unfinished entry takes none of the budget that the plan denies it.
+    // An unfinished entry that is waiting to move is outside the budget.
     const bool outside = held || entry.recomputable || coded_capacity > 0 ||
                          entry.placement == Placement::kOffload;
     entry.state = entry.unfinished && outside ? State::kHeld : State::kManaged;
     entry.device = Form::kPlain;
     entry.device_size = entry.size;
   }
-  if (entry.unfinished) unfinished_.emplace(entry.serial, &entry);
-  entries_.insert(&entry);
+  entry.position = entries_.size();
+  entries_.push_back(&entry);
   ledger_.live += entry.size;
   Link(entry);
 
   if (!entry.recomputable && !entry.unfinished) {
     if (held && borrowed_.size() < kMaxBorrowed) {
       SetState(entry, State::kLent);
-    } else {
+    } else if (coded_capacity > 0) {
       FERRY_RETURN_IF_ERROR(Encode(entry));
     }
   }
@@ -218,9 +226,9 @@ absl::Status Scheduler::SaveAgain(Entry& entry) {
   return Admit(entry);
 }
 
-// Starts the copies that are due, and brings the budget back to holding.
+// Starts the copies that are due, and evicts until the budget holds again.
 absl::Status Scheduler::Admit(Entry& entry) {
-  overdue_.push_back(&entry);
+  if (WantsEarlyCopy(entry)) overdue_.push_back(&entry);
   absl::Status status;
   for (Entry* due : overdue_) {
     if (status.ok() && WantsEarlyCopy(*due)) status = Optional(StartCopy(*due));
@@ -256,6 +264,8 @@ void Scheduler::Place(Entry& entry, Placement placement) {
 }
 
 void Scheduler::Recomputed(Entry& entry) {
+  assert(entry.recomputable && entry.state == State::kAway);
+  ledger_.recomputed_bytes += entry.size;
   Change(entry, [&] {
     entry.state = State::kManaged;
     entry.device = Form::kPlain;
@@ -264,8 +274,17 @@ void Scheduler::Recomputed(Entry& entry) {
   });
 }
 
+bool Scheduler::StaysInPlace(const Entry& entry) const {
+  return !ranked_ && entry.state == State::kManaged &&
+         entry.device == Form::kPlain && entry.host == Form::kNone &&
+         !entry.recomputable && entry.placement != Placement::kOffload &&
+         borrowed_.empty() && away_.map.empty() && polled_.map.empty();
+}
+
 absl::Status Scheduler::PrepareUse(Entry& entry) {
+  assert(entry.busy > 0);
   overdue_.clear();
+  if (StaysInPlace(entry)) return absl::OkStatus();
   if (entry.state != State::kAway) {
     Change(entry, [&] {
       entry.state = State::kInUse;
@@ -278,6 +297,12 @@ absl::Status Scheduler::PrepareUse(Entry& entry) {
 }
 
 absl::Status Scheduler::Use(Entry& entry) {
+  assert(entry.busy > 0);
+  if (StaysInPlace(entry)) {
+    ++entry.uses;
+    entry.next_use = NextUse(entry);  // It is in no index.
+    return mover_.Acquire(entry);
+  }
   const uint64_t now = plan_ != nullptr ? uses_ - 1 : entry.next_use;
   if (entry.state == State::kAway) FERRY_RETURN_IF_ERROR(Fetch(entry, true));
   FERRY_RETURN_IF_ERROR(mover_.Acquire(entry));
@@ -304,8 +329,12 @@ absl::Status Scheduler::Settle() {
 }
 
 void Scheduler::Remove(Entry& entry) {
-  if (entries_.erase(&entry) == 0) return;
+  assert(entries_[entry.position] == &entry && entry.busy == 0);
+  entries_.back()->position = entry.position;
+  entries_[entry.position] = entries_.back();
+  entries_.pop_back();
   Unlink(entry);
+  if (entries_.empty()) ranked_ = false;
   MarkFinished(entry);
   std::erase(overdue_, &entry);
   ledger_.live -= entry.size;
@@ -327,9 +356,12 @@ void Scheduler::ReclaimBorrowed(Phase phase) {
 }
 
 absl::Status Scheduler::Enforce(size_t window, Entry* just_saved) {
-  while (!victims_.empty() &&
-         (managed_bytes_ > budget_ || placed_leaving_bytes_ > window)) {
-    Entry& victim = *victims_.rbegin()->second;
+  const auto over = [&] {
+    return managed_bytes_ > budget_ || placed_leaving_bytes_ > window;
+  };
+  if (!ranked_ && over()) RankVictims();
+  while (over() && !victims_.map.empty()) {
+    Entry& victim = *victims_.map.rbegin()->second;
     FERRY_RETURN_IF_ERROR(Evict(victim, &victim == just_saved));
   }
   NotePeaks();
@@ -359,6 +391,7 @@ absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {
 }
 
 absl::Status Scheduler::Drop(Entry& entry) {
+  assert(entry.host != Form::kNone || entry.recomputable);
   FERRY_RETURN_IF_ERROR(mover_.Drop(entry));
   Change(entry, [&] {
     entry.state = State::kAway;
@@ -406,8 +439,8 @@ absl::Status Scheduler::Prefetch(uint64_t from) {
     headroom = plan_->headroom;
   }
   while (true) {
-    const auto next = away_.lower_bound({from, 0});
-    if (next == away_.end() || next->first.first == kNever) break;
+    const auto next = away_.map.lower_bound({from, 0});
+    if (next == away_.map.end() || next->first.first == kNever) break;
     Entry& entry = *next->second;
     const size_t size = entry.fetched_size();
     if (entry.placement == Placement::kOffload &&
@@ -418,8 +451,8 @@ absl::Status Scheduler::Prefetch(uint64_t from) {
     if (plan_ != nullptr && entry.next_use >= coming.before_use) {
       needed += coming.growth;
     }
-    // What the trainer is using is left room within the budget too, except by a
-    // fetch that compute would otherwise be about to wait for.
+    // A fetch leaves room in the budget for what the trainer is using, unless
+    // compute would soon have to wait for it.
     const bool pressing = ahead_bytes_ == 0 && entry.next_use - from <= 4;
     if (!pressing) needed += in_use_bytes_ + headroom;
     if (needed > budget_) break;

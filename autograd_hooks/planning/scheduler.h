@@ -1,6 +1,7 @@
 #ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_
 #define FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_
 
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -9,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "ferry/autograd_hooks/planning/entry.h"
 #include "ferry/autograd_hooks/planning/plan.h"
@@ -17,8 +17,9 @@
 namespace ferry::internal {
 
 // Decides, call by call, what leaves the device and what comes back. It knows
-// no device: a Mover acts for it. Each call but SetPlan takes O(log n) for each
-// entry that it moves. Thread-compatible.
+// no device: a Mover acts for it. Each call but SetPlan takes amortised
+// O(log n) for each entry that it moves, and O(1) while all entries fit.
+// Thread-compatible.
 //
 // Note [What the budget covers]
 // After every call the managed entries fit the budget, unless those that may
@@ -30,8 +31,9 @@ namespace ferry::internal {
 // Note [Unfinished entries]
 // An entry is unfinished while the trainer may write to its bytes without
 // saying so. It is neither copied, compressed nor dropped until the trainer has
-// let go of it, after which nothing can write to it. The first call to notice
-// that treats the entry as just saved.
+// let go of it, after which nothing can write to it. The entries that are
+// waiting to move are polled, and the first call to find one let go of treats
+// it as just saved. The others are looked at only if they are to be evicted.
 class Scheduler {
  public:
   static constexpr size_t kMaxBorrowed = 32;
@@ -55,6 +57,7 @@ class Scheduler {
     uint64_t postponed = 0;
     uint64_t codec_input_bytes = 0;
     uint64_t codec_output_bytes = 0;
+    uint64_t recomputed_bytes = 0;
   };
 
   // The most that the trainer's holds kept beyond the budget, in how many
@@ -77,29 +80,29 @@ class Scheduler {
   // Counts one call of Unpack, however many entries it takes to serve it.
   void CountUse() { ++uses_; }
 
-  // Takes in a new entry, whose plain bytes are on the device unless it is
-  // recomputable and finished. With a `coded_capacity` it is coded as soon as
-  // it is finished. The entry must be removed afterwards even if this fails.
+  // Takes in a new entry, whose bytes are on the device unless it is
+  // recomputable and finished. With a `coded_capacity` it is compressed as soon
+  // as it is finished. It must be removed afterwards even if this fails.
   absl::Status Add(Entry& entry, size_t coded_capacity);
 
   // Notes another save of an entry, perhaps with a new `item`.
   absl::Status SaveAgain(Entry& entry);
 
-  // Forgets an entry's copies: it is again the whole, plain storage.
+  // Forgets an entry's copies: it is again the whole, uncompressed storage.
   void Restart(Entry& entry);
 
-  // Makes an entry unfinished again. Its plain bytes are on the device, and
+  // Makes an entry unfinished again. Its bytes are on the device, and
   // from now on they are the only form that it has.
   void Reopen(Entry& entry);
 
   // Gives an entry another placement.
   void Place(Entry& entry, Placement placement);
 
-  // Notes that a recomputable entry's plain bytes are on the device again.
+  // Notes that a recomputable entry's bytes are on the device again.
   void Recomputed(Entry& entry);
 
   // Using an entry takes two calls, between which the caller can free what was
-  // evicted. The first only evicts. The second makes the entry's plain bytes
+  // evicted. The first only evicts. The second makes the entry's bytes
   // ready, and fetches others ahead. `entry.busy` is above zero throughout.
   absl::Status PrepareUse(Entry& entry);
   absl::Status Use(Entry& entry);
@@ -122,9 +125,35 @@ class Scheduler {
 
   enum class Phase : uint8_t { kSaving, kSettling, kUsing };
 
+  // Entries in the order of a key. It reuses its nodes.
+  template <typename Key>
+  struct Index {
+    using Map = std::map<Key, Entry*>;
+
+    void Set(const Key& key, Entry& entry, bool present) {
+      if (!present) {
+        spare.push_back(map.extract(key));
+        assert(!spare.back().empty());
+      } else if (spare.empty()) {
+        map.emplace(key, &entry);
+      } else {
+        spare.back().key() = key;
+        spare.back().mapped() = &entry;
+        map.insert(map.end(), std::move(spare.back()));
+        spare.pop_back();
+      }
+    }
+
+    Map map;
+    std::vector<typename Map::node_type> spare;
+  };
+
   // Unlink takes an entry out of every index and total; Link puts it back. Its
   // fields change only between the two, which Change arranges.
-  void Link(Entry& entry) { Account(entry, true); }
+  void Link(Entry& entry) {
+    Account(entry, true);
+    UpdatePolling(entry);
+  }
   void Unlink(Entry& entry) { Account(entry, false); }
   void Account(Entry& entry, bool add);
   template <typename Edit>
@@ -135,7 +164,13 @@ class Scheduler {
   }
   void SetState(Entry& entry, Entry::State state);
 
+  bool MayBeVictim(const Entry& entry) const;
   static VictimKey KeyAsVictim(const Entry& entry);
+  void RankVictims();
+
+  // Whether a use of `entry` has nothing to evict, fetch or poll.
+  bool StaysInPlace(const Entry& entry) const;
+
   const Plan::Item* Advice(const Entry& entry) const;
   uint64_t NextUse(const Entry& entry) const;
   void ApplyPlan(Entry& entry) const;
@@ -146,6 +181,7 @@ class Scheduler {
   absl::Status FinishReleased(Phase phase);
   absl::Status Finish(Entry& entry, Phase phase);
   void MarkFinished(Entry& entry);
+  void UpdatePolling(Entry& entry);
   bool StillOverlapsCompute(const Entry& entry) const;
 
   absl::Status Encode(Entry& entry);
@@ -166,14 +202,14 @@ class Scheduler {
   uint32_t uses_ = 0;
   uint64_t serial_ = 0;
 
-  absl::flat_hash_set<Entry*> entries_;
-  std::map<VictimKey, Entry*> victims_;
-  std::map<AwayKey, Entry*> away_;
-  // The last node taken out of each, for the next that is put in.
-  std::map<VictimKey, Entry*>::node_type spare_victim_;
-  std::map<AwayKey, Entry*>::node_type spare_away_;
+  std::vector<Entry*> entries_;
+  // Victims are ranked only once one is needed, which in a step that fits its
+  // budget is never.
+  bool ranked_ = false;
+  Index<VictimKey> victims_;
+  Index<AwayKey> away_;
   std::vector<Entry*> borrowed_;  // On the device, neither managed nor kHeld.
-  std::map<uint64_t, Entry*> unfinished_;  // By serial.
+  Index<uint64_t> polled_;        // By serial.
   uint64_t next_to_poll_ = 0;
   // Entries whose copies a new plan would have started, for the next save.
   std::vector<Entry*> overdue_;

@@ -20,12 +20,14 @@ constexpr size_t kPolled = 16;
 }  // namespace
 
 absl::Status Scheduler::FinishReleased(Phase phase) {
+  const auto& polled = polled_.map;
+  if (polled.empty()) return absl::OkStatus();
   absl::InlinedVector<Entry*, 8> released;
   const auto is_released = [&](const Entry* entry) {
     return entry->busy == 0 && !mover_.HeldElsewhere(*entry);
   };
-  auto latest = unfinished_.end();
-  for (size_t held = 0; latest != unfinished_.begin() &&
+  auto latest = polled.end();
+  for (size_t held = 0; latest != polled.begin() &&
                         (held < kPolled || phase == Phase::kSettling);) {
     --latest;
     if (is_released(latest->second)) {
@@ -34,10 +36,10 @@ absl::Status Scheduler::FinishReleased(Phase phase) {
       ++held;
     }
   }
-  if (latest != unfinished_.begin()) {
+  if (latest != polled.begin()) {
     auto older = next_to_poll_ < latest->first
-                     ? unfinished_.lower_bound(next_to_poll_)
-                     : unfinished_.begin();
+                     ? polled.lower_bound(next_to_poll_)
+                     : polled.begin();
     for (size_t held = 0; older != latest && held < kPolled; ++older) {
       if (is_released(older->second)) {
         released.push_back(older->second);
@@ -73,8 +75,21 @@ absl::Status Scheduler::Finish(Entry& entry, Phase phase) {
 }
 
 void Scheduler::MarkFinished(Entry& entry) {
-  if (entry.unfinished) unfinished_.erase(entry.serial);
   entry.unfinished = false;
+  UpdatePolling(entry);
+}
+
+void Scheduler::UpdatePolling(Entry& entry) {
+  bool waiting = false;
+  if (entry.unfinished) {
+    const Plan::Item* advice = Advice(entry);
+    waiting = entry.state == Entry::State::kHeld || entry.recomputable ||
+              entry.coded_capacity > 0 ||
+              entry.placement == Placement::kOffload ||
+              (advice != nullptr && advice->offload);
+  }
+  if (waiting != entry.polled) polled_.Set(entry.serial, entry, waiting);
+  entry.polled = waiting;
 }
 
 void Scheduler::Reopen(Entry& entry) {
@@ -86,12 +101,12 @@ void Scheduler::Reopen(Entry& entry) {
   }
   entry.recomputable = false;
   entry.unfinished = true;
-  unfinished_.emplace(entry.serial, &entry);
+  UpdatePolling(entry);
 }
 
 // A copy that starts only when the trainer lets go has had no compute to hide
 // behind by the next call. So its entry stays until as many bytes are queued
-// after it, which keeps the link busy for less than twice the largest entry.
+// after it, which keeps PCIe busy for less than twice the largest entry.
 bool Scheduler::StillOverlapsCompute(const Entry& entry) const {
   if (!entry.may_change) return false;
   size_t later = 0;

@@ -27,11 +27,11 @@ double Nanos(size_t size, double rate) {
   return kLatencyNanos + 1e9 * static_cast<double>(size) / rate;
 }
 
-// The model's moves never fail, so it ignores the scheduler's statuses.
-class Model final : public Mover {
+// The simulator's moves never fail, so it ignores the scheduler's statuses.
+class Simulator final : public Mover {
  public:
-  Model(const StepProfile& profile, std::shared_ptr<const Plan> plan,
-        const SavedTensorOptions& options)
+  Simulator(const StepProfile& profile, std::shared_ptr<const Plan> plan,
+            const SavedTensorOptions& options)
       : profile_(profile),
         plan_(std::move(plan)),
         min_size_(options.min_size),
@@ -43,7 +43,7 @@ class Model final : public Mover {
     scheduler_.SetPlan(plan_);
   }
 
-  Replayed Run() && {
+  Simulation Run() && {
     for (const auto [kind, index, nanos] : profile_.events) {
       now_ += static_cast<double>(nanos);
       tick_ += kind == Kind::kUse ? 1 : kUsesHeld;
@@ -135,7 +135,6 @@ class Model final : public Mover {
           continue;
         }
         scheduler_.Recomputed(made);
-        result_.recomputed_bytes += made.size;
       }
     }
     scheduler_.PrepareUse(entry).IgnoreError();
@@ -221,23 +220,24 @@ class Model final : public Mover {
   const size_t min_size_;
   Scheduler scheduler_;
   std::vector<Timed> entries_;
-  std::vector<uint32_t> maker_;  // Each item's active recipe.
+  std::vector<uint32_t> maker_;  // Each item's recompute function.
   std::vector<RecipeState> recipes_;
   double now_ = 0;
   double download_free_ = 0;
   double upload_free_ = 0;
   uint64_t tick_ = 0;
-  Replayed result_;
+  Simulation result_;
 };
 
 }  // namespace
 
-Replayed Replay(const StepProfile& profile, std::shared_ptr<const Plan> plan,
-                const SavedTensorOptions& options) {
-  return Model(profile, std::move(plan), options).Run();
+Simulation Simulate(const StepProfile& profile,
+                    std::shared_ptr<const Plan> plan,
+                    const SavedTensorOptions& options) {
+  return Simulator(profile, std::move(plan), options).Run();
 }
 
-double CodingNanos(const StepProfile::Rates& rates, size_t size) {
+double CodecNanos(const StepProfile::Rates& rates, size_t size) {
   return Nanos(size, rates.encode) + Nanos(size, rates.decode);
 }
 
@@ -247,7 +247,7 @@ double RecipeNanos(const StepProfile& profile,
   size_t size = 0;
   for (const uint32_t output : recipe.outputs)
     size += profile.items[output].size;
-  return CodingNanos(profile.rates, size);
+  return CodecNanos(profile.rates, size);
 }
 
 }  // namespace ferry::internal

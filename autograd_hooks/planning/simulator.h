@@ -13,10 +13,9 @@
 
 namespace ferry::internal {
 
-struct Replayed {
+struct Simulation {
   double nanos = 0;
   Scheduler::Ledger ledger;
-  size_t recomputed_bytes = 0;
   size_t codings = 0;
   // For each item, what its leaving freed on the device; 0 if it stayed.
   std::vector<size_t> offloaded;
@@ -25,16 +24,17 @@ struct Replayed {
 };
 
 // Runs the real scheduler through a valid profile's events, against a model of
-// one compute stream and a link that carries one copy at a time each way.
+// one compute stream and a PCIe link that carries one copy at a time each way.
 // `plan` may be null. Takes O(n log n).
-Replayed Replay(const StepProfile& profile, std::shared_ptr<const Plan> plan,
-                const SavedTensorOptions& options);
+Simulation Simulate(const StepProfile& profile,
+                    std::shared_ptr<const Plan> plan,
+                    const SavedTensorOptions& options);
 
-// The modelled time to code `size` bytes and to decode them again.
-double CodingNanos(const StepProfile::Rates& rates, size_t size);
+// The modelled time to compress `size` bytes and to decompress them again.
+double CodecNanos(const StepProfile::Rates& rates, size_t size);
 
-// The time of one run of a recipe: as measured, or else as its traffic
-// suggests.
+// The time of one run of a recompute function: as measured, or else as its
+// memory traffic suggests.
 double RecipeNanos(const StepProfile& profile,
                    const StepProfile::Recipe& recipe);
 

@@ -1,4 +1,4 @@
-// Rules about one storage that the policy and its model share.
+// Rules about one storage that the policy and the simulator share.
 
 #ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_SIZING_H_
 #define FERRY_AUTOGRAD_HOOKS_PLANNING_SIZING_H_
@@ -27,14 +27,14 @@ inline bool MayBeCoded(DType dtype, size_t span_size, Placement placement) {
          span_size >= 16 * kKiB && span_size <= kMaxCodableSize;
 }
 
-// The coded size over the plain size, for data that has not been seen.
+// The share of its size that compression leaves of data not seen before.
 inline double GuessedFraction(DType dtype, size_t span_size) {
   return static_cast<double>(GuessCodedSize(dtype, span_size)) /
          static_cast<double>(span_size);
 }
 
-// The device memory to reserve for a coding; 0 if `fraction` is. The margin
-// covers the drift of the data from step to step.
+// The device memory to reserve for compressed data; 0 if `fraction` is. The
+// margin covers the drift of the data from step to step.
 inline size_t CodedCapacity(DType dtype, size_t span_size, double fraction) {
   if (fraction <= 0) return 0;
   const auto expected =

@@ -16,7 +16,7 @@ namespace ferry::internal {
 namespace {
 
 // The first step's times are mostly those of loading kernels and growing pools,
-// so every recipe is used until this many steps have been timed.
+// so all recompute functions are used until this many steps have been timed.
 constexpr uint64_t kStepsToLearnRecipes = 2;
 
 // Enough for several timed steps to have been learned from.
@@ -25,8 +25,8 @@ constexpr uint64_t kStepsToSettle = 100;
 // Every so many steps a step is timed, and raw data is given another try.
 constexpr uint64_t kRefreshPeriod = 512;
 
-// A coded size may exceed the plan's by this share of the plain size, or fall
-// short of it by five times that, before the plan is made again.
+// A compressed size may exceed the plan's by this share of the original size,
+// or fall short of it by five times that, before the plan is made again.
 constexpr double kFractionTolerance = 0.004;
 
 int64_t TotalNanos(const std::vector<std::pair<uint32_t, int64_t>>& calls) {
@@ -68,7 +68,7 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
                     now.span_size == before.span_size;
   }
   if (!same_sizes) {
-    if (settled()) plan_ = nullptr;  // Its recipes are open to choice again.
+    if (settled()) plan_ = nullptr;  // What to recompute is chosen again.
     count_at_resize_ = count_;
   }
   if (same_sizes ? !same_details : timed) Adopt(seen);

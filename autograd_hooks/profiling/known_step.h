@@ -43,8 +43,8 @@ class KnownStep {
   // then ever fewer.
   bool WantsTiming() const;
 
-  // Whether it has run long enough at its present sizes for its recipes to be
-  // fixed. See Note [A settled pool].
+  // Whether it has run long enough at its present sizes for the choice of what
+  // to recompute to be fixed. See Note [A settled pool].
   bool settled() const;
 
   // The plan for steps whose sizes are `scale` times the profile's.
@@ -52,7 +52,7 @@ class KnownStep {
                                       const StepProfile::Rates& rates,
                                       const SavedTensorOptions& options);
 
-  // The calls and sizes, without times or coded sizes.
+  // The calls and sizes, without times or compressed sizes.
   const StepProfile& outline() const { return outline_; }
   size_t total_bytes() const { return total_bytes_; }
 

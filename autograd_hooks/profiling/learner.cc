@@ -34,15 +34,13 @@ absl::Status Learner::EnterStep(const StepProfile::Item& next) {
   FERRY_RETURN_IF_ERROR(observer_.Collect());
   tracker_.Begin();
   scheduler_.BeginStep();
-  const KnownStep* expected = tracker_.expected();
-  observer_.BeginStep(expected == nullptr || expected->WantsTiming());
+  observer_.BeginStep(tracker_.expected());
   timed_ = observer_.timing();
-  // A kernel's first launches say nothing about its speed.
-  mover_.set_timing(timed_ && expected != nullptr);
   return absl::OkStatus();
 }
 
-void Learner::AfterRelease() {
+void Learner::Release(uint32_t item) {
+  tracker_.Release(item);
   if (tracker_.IsOver()) EndStep();
 }
 
@@ -56,7 +54,7 @@ void Learner::EndStep() {
 void Learner::FollowPlan() {
   KnownStep* kind = tracker_.expected();
   const double scale = tracker_.scale();
-  mover_.set_settled(kind != nullptr && kind->settled() && scale == 1);
+  pinning_.set_settled(kind != nullptr && kind->settled() && scale == 1);
   if (options_.device_budget == kUnlimited) return;
   if (kind == planned_kind_ && scale == planned_scale_) return;
   const TraceRange range(engine_.trace(), "plan");
@@ -66,9 +64,9 @@ void Learner::FollowPlan() {
   scheduler_.SetPlan(plan_);
 }
 
-void Learner::AdviseSpan(Payload& entry) const {
+void Learner::AdviseSpan(Entry& entry) const {
   const KnownStep* kind = tracker_.expected();
-  if (kind == nullptr) return;
+  if (kind == nullptr || entry.span_size == entry.size) return;
   const StepProfile::Item& before = kind->outline().items[entry.item];
   if (before.span_size == before.size) {
     entry.Cover(0, entry.size);
@@ -77,7 +75,7 @@ void Learner::AdviseSpan(Payload& entry) const {
   }
 }
 
-size_t Learner::AdviseCoding(const Entry& entry) const {
+size_t Learner::AdviseCompression(const Entry& entry) const {
   if (options_.compression == Compression::kOff || entry.recomputable ||
       !MayBeCoded(entry.dtype, entry.span_size, entry.placement)) {
     return 0;
@@ -86,8 +84,8 @@ size_t Learner::AdviseCoding(const Entry& entry) const {
     return CodedCapacity(entry.dtype, entry.span_size,
                          plan_->items[entry.item].coded_fraction);
   }
-  // With no plan, all that may have to move is coded. That takes the least
-  // memory, and shows the next plan how well each item shrinks.
+  // With no plan, all that may have to move is compressed. That takes the
+  // least memory, and shows the next plan how well each item shrinks.
   const bool may_move = options_.device_budget != kUnlimited ||
                         entry.placement == Placement::kOffload;
   const double guess = GuessedFraction(entry.dtype, entry.span_size);
@@ -115,15 +113,16 @@ StepProfile::Rates Learner::Rates() const {
   return rates;
 }
 
-absl::Status MeasureLink(TransferEngine& engine) {
+absl::Status MeasureBandwidth(TransferEngine& engine) {
   const TransferEngine::Stats link = engine.stats();
   const PinnedPool::Stats pool = engine.pinned_pool().stats();
   if (std::min(link.upload.busy_bytes, link.download.busy_bytes) >= kMiB ||
       pool.limit_bytes - pool.live_bytes < 2 * kProbeSize) {
     return absl::OkStatus();
   }
-  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Stream> stream,
-                         engine.device().CreateStream({.name = "link probe"}));
+  FERRY_ASSIGN_OR_RETURN(
+      const std::shared_ptr<Stream> stream,
+      engine.device().CreateStream({.name = "bandwidth probe"}));
   FERRY_ASSIGN_OR_RETURN(const Storage host,
                          engine.pinned_pool().Allocate(kProbeSize));
   FERRY_ASSIGN_OR_RETURN(const Storage device,

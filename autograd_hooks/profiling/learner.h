@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "absl/status/status.h"
-#include "ferry/autograd_hooks/offload/device_mover.h"
 #include "ferry/autograd_hooks/options.h"
+#include "ferry/autograd_hooks/planning/pinning.h"
 #include "ferry/autograd_hooks/planning/plan.h"
 #include "ferry/autograd_hooks/planning/scheduler.h"
 #include "ferry/autograd_hooks/profiling/observer.h"
@@ -17,24 +17,24 @@
 
 namespace ferry::internal {
 
-// Closes the loop: it cuts the trainer's calls into steps, and keeps the
+// Cuts the trainer's calls into steps, and keeps the
 // scheduler on the plan for the kind of step that seems to be under way.
 // Thread-compatible.
 class Learner {
  public:
   Learner(TransferEngine& engine, const SavedTensorOptions& options,
-          Observer& observer, DeviceMover& mover, Scheduler& scheduler)
+          Observer& observer, PinningPolicy& pinning, Scheduler& scheduler)
       : engine_(engine),
         options_(options),
         observer_(observer),
-        mover_(mover),
+        pinning_(pinning),
         scheduler_(scheduler) {}
 
   // Makes sure of a step in progress before `next` is saved in it.
   absl::Status EnterStep(const StepProfile::Item& next);
 
-  // Ends the step if it is over.
-  void AfterRelease();
+  // Records that a save of `item` was dropped, and ends the step if it is over.
+  void Release(uint32_t item);
 
   // Switches plans if the calls recorded in tracker() ask for it.
   void FollowPlan();
@@ -45,10 +45,10 @@ class Learner {
   }
 
   // Widens a new entry's span to all that its views covered last time.
-  void AdviseSpan(Payload& entry) const;
+  void AdviseSpan(Entry& entry) const;
 
-  // The capacity to code a new entry into; 0 to leave it plain.
-  size_t AdviseCoding(const Entry& entry) const;
+  // The capacity to compress a new entry into, or 0 not to.
+  size_t AdviseCompression(const Entry& entry) const;
 
   bool AdviseRecipe(uint32_t recipe) const;
 
@@ -64,7 +64,7 @@ class Learner {
   TransferEngine& engine_;
   const SavedTensorOptions& options_;
   Observer& observer_;
-  DeviceMover& mover_;
+  PinningPolicy& pinning_;
   Scheduler& scheduler_;
   StepTracker tracker_;
   bool timed_ = false;
@@ -74,9 +74,9 @@ class Learner {
   std::shared_ptr<const Plan> plan_;
 };
 
-// Sends a block across the link and back, if too little has crossed it to give
-// a rate. Blocks.
-absl::Status MeasureLink(TransferEngine& engine);
+// Copies a block to the device and back, if too little has been copied so far
+// to give the PCIe bandwidth. Blocks.
+absl::Status MeasureBandwidth(TransferEngine& engine);
 
 }  // namespace ferry::internal
 

@@ -25,21 +25,20 @@ constexpr size_t kWordsAtOnce = 512;
 
 }  // namespace
 
-void Observer::BeginStep(bool timed) {
-  if (steps_.size() < kMaxSteps) steps_.emplace_back().timed = timed;
+void Observer::BeginStep(const KnownStep* expected) {
+  if (steps_.size() < kMaxSteps) steps_.emplace_back();
+  timing_ = observing() && (expected == nullptr || expected->WantsTiming());
+  // A kernel's first launches say nothing about its speed.
+  times_codec_ = timing_ && expected != nullptr;
 }
 
 void Observer::EndStep(const std::shared_ptr<KnownStep>& kind) {
+  timing_ = false;
   if (!observing()) return;
   Step& step = steps_.back();
   step.ended = true;
   step.kind = kind;
   if (step.last_fences.empty()) steps_.pop_back();
-}
-
-bool Observer::timing() const {
-  return observing() && steps_.back().timed &&
-         steps_.back().calls.size() < kMaxTimedCalls;
 }
 
 void Observer::AddCall(Interval call) {
@@ -49,6 +48,7 @@ void Observer::AddCall(Interval call) {
   if (!step.calls.empty() && step.calls.back().index >= call.index) return;
   step.last_fences.Add(call.end);
   step.calls.push_back(std::move(call));
+  timing_ = step.calls.size() < kMaxTimedCalls;
 }
 
 void Observer::AddRecipeRun(Interval run) {

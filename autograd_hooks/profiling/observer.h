@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/profiling/known_step.h"
+#include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/dtype.h"
 #include "ferry/memory/pinned_pool.h"
@@ -19,17 +20,25 @@
 
 namespace ferry::internal {
 
-// Gathers what only the device knows about a step, its times and coded sizes,
-// and hands it to the step's kind once the device has got that far. It never
-// waits. Thread-compatible.
+// Tracks of the engine's timeline.
+inline constexpr const char* kEncodeTrack = "encode";
+inline constexpr const char* kDecodeTrack = "decode";
+inline constexpr const char* kRecomputeTrack = "recompute";
+inline constexpr const char* kOffloadWaitTrack = "wait: offload";
+inline constexpr const char* kRestoreWaitTrack = "wait: restore";
+
+// Gathers what only the device knows about a step, its times and compressed
+// sizes, and hands it to the step's kind once the device has got that far. It
+// never waits. Thread-compatible.
 class Observer {
  public:
   struct Interval {
-    uint32_t index = 0;  // Of a call, or of a recipe.
+    uint32_t index = 0;  // Of a call, or of a recompute function.
     Fence begin;
     Fence end;
   };
 
+  // One run of the encoder.
   struct Coding {
     uint32_t item = 0;
     DType dtype = DType::kBytes;
@@ -41,24 +50,33 @@ class Observer {
 
   explicit Observer(PinnedPool& pool) : pool_(pool) {}
 
-  // A host that is far ahead of the device skips observing some steps.
-  void BeginStep(bool timed);
+  // `expected` is the step's likely kind, or null. A host that is far ahead of
+  // the device skips observing some steps.
+  void BeginStep(const KnownStep* expected);
 
   // `kind` is null for a step that nothing is to be learned from.
   void EndStep(const std::shared_ptr<KnownStep>& kind);
 
   // Whether calls of the step in progress are to be timed.
-  bool timing() const;
+  bool timing() const { return timing_; }
+
+  // The same for work on `size` bytes. Work on smaller storages is not timed:
+  // there is much of it, and it decides little.
+  bool ShouldTime(size_t size, const Stream& stream) const {
+    return timing_ && size >= 64 * kKiB && !stream.IsCapturing().value_or(true);
+  }
+
+  bool times_codec() const { return times_codec_; }
 
   // The time between two calls' intervals is the trainer's own.
   void AddCall(Interval call);
   void AddRecipeRun(Interval run);
   void AddCoding(Coding coding);
 
-  // Where the next coding should leave its size, after the fences that this
-  // adds to `after`. That is a word of the observer's own if the pool can spare
-  // them, so that a host that runs ahead does not keep the spills of earlier
-  // steps pinned; otherwise the head of `spill`.
+  // Where the next compression should leave its size, after the fences that
+  // this adds to `after`. That is a word of the observer's own if the pool can
+  // spare them, so that a host that runs ahead does not keep the spills of
+  // earlier steps pinned; otherwise the head of `spill`.
   absl::StatusOr<Tensor> NextSizeWord(const Storage& spill, FenceSet& after);
 
   // Reads whatever has finished.
@@ -67,7 +85,7 @@ class Observer {
   // What Collect still waits for, of steps that have ended.
   FenceSet Outstanding() const;
 
-  // The coded size over the plain size of a dtype's recent codings, or 0.
+  // The share of its size that a dtype has kept in recent compressions, or 0.
   double RecentFraction(DType dtype) const {
     return recent_fractions_[static_cast<size_t>(dtype)];
   }
@@ -76,7 +94,6 @@ class Observer {
 
  private:
   struct Step {
-    bool timed = false;
     bool ended = false;
     PinnedPool::Scattered words;
     size_t words_left = 0;
@@ -95,6 +112,8 @@ class Observer {
 
   PinnedPool& pool_;
   std::deque<Step> steps_;
+  bool timing_ = false;
+  bool times_codec_ = false;
   std::array<double, kDTypeCount> recent_fractions_ = {};
   uint64_t spilled_bytes_ = 0;
 };

@@ -62,7 +62,7 @@ std::shared_ptr<KnownStep> StepTracker::End(bool timed) {
       kind = match->kind;
       kind->Repeat(seen_, timed);
     } else {
-      kind = std::make_shared<KnownStep>(std::move(seen_));
+      kind = std::make_shared<KnownStep>(seen_);
     }
     if (!known_.empty()) known_.front()->successor = kind;
     std::erase(known_, kind);
@@ -71,8 +71,11 @@ std::shared_ptr<KnownStep> StepTracker::End(bool timed) {
   }
 
   in_step_ = used_any_ = last_call_was_use_ = false;
-  seen_ = StepProfile();
-  items_.clear();
+  // All of these keep their capacity, which clear() would cost the hash map.
+  seen_.items.clear();
+  seen_.recipes.clear();
+  seen_.events.clear();
+  items_.erase(items_.begin(), items_.end());
   states_.clear();
   candidates_.clear();
   calls_ = 0;
@@ -117,6 +120,7 @@ void StepTracker::UpdateScale() {
   const Candidate& best = candidates_.front();
   // The first few small tensors say little about the rest.
   if (best.expected_bytes <= best.kind->total_bytes() / 256) return;
+  if (best.expected_bytes == seen_bytes_ && scale_ == 1) return;
   const double scale = static_cast<double>(seen_bytes_) /
                        static_cast<double>(best.expected_bytes);
   if (std::abs(scale - scale_) <= 0.01 * scale_) return;

@@ -28,7 +28,7 @@ class StepTracker {
  public:
   bool in_step() const { return in_step_; }
 
-  // Rises with every step. Items and recipes belong to one step.
+  // Rises with every step. An item or a recompute function belongs to one.
   uint64_t step() const { return step_; }
 
   // Whether saving `item` now would be the start of another step.

@@ -1,8 +1,8 @@
-// Note [Checking recipes]
+// Note [Checking recomputed tensors]
 // Nothing shows beforehand whether a function is deterministic, or whether its
-// state or its result is changed unseen. So every saved view that a recipe
-// replaces leaves a checksum, and so does each recomputation of it. The device
-// takes both, and the host compares them once they have arrived.
+// state or its result is changed unseen. So every saved view that is dropped
+// for recompute leaves a checksum, and so does each recomputation of it. The
+// device takes both, and the host compares them once they have arrived.
 
 #ifndef FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_CHECKS_H_
 #define FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_CHECKS_H_
@@ -27,7 +27,7 @@ struct RecipeCheck {
   Checksum recomputed;
 };
 
-// The saved views of one storage that a recipe makes. Thread-compatible.
+// The saved views of one storage that is recomputed. Thread-compatible.
 class CheckedViews {
  public:
   void Add(const Tensor& view);

@@ -49,17 +49,17 @@ absl::Status RecipeOutput::Check(absl::Span<const Tensor> results,
   if (index >= results.size() ||
       results[index].space() != MemorySpace::kDevice) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "a recipe returned ", results.size(),
+        "a recompute function returned ", results.size(),
         " tensors, and none on the device for its output ", index));
   }
   const Tensor& result = results[index];
   if (result.layout() != layout || result.offset() != offset ||
       result.storage().size() != storage_size) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "output ", index, " of a recipe was ",
+        "output ", index, " of a recompute function was ",
         Placed(layout, offset, storage_size), ", but is now ",
         Placed(result.layout(), result.offset(), result.storage().size()),
-        "; a recipe must lay its outputs out as the first run did"));
+        "; it must lay its outputs out as the first run did"));
   }
   if (original == nullptr) return absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(const std::string bytes,
@@ -70,7 +70,7 @@ absl::Status RecipeOutput::Check(absl::Span<const Tensor> results,
       absl::StrCat("recomputed output ", index, " (", layout.ToString(),
                    ") differs from the original at element ",
                    (differs - bytes.begin()) / SizeOf(layout.dtype()),
-                   "; mark only deterministic functions for recompute"));
+                   "; recompute only deterministic functions"));
 }
 
 }  // namespace ferry::internal

@@ -18,9 +18,7 @@
 
 namespace ferry::internal {
 
-struct SavedView;
-
-// What a recipe must give back for one output.
+// What a recompute function must give back for one output.
 struct RecipeOutput {
   // With `verify`, blocks to keep a copy of the tensor's bytes.
   static absl::StatusOr<RecipeOutput> Describe(size_t index, Identity identity,
@@ -41,19 +39,19 @@ struct RecipeOutput {
   std::shared_ptr<const std::string> original;  // Only when verifying.
 };
 
-// A declared recipe. Its handle holds it, and so does each entry that it makes.
+// A declared recompute function. Its Recipe holds it, and so does each entry
+// that it makes.
 struct RecipeState {
   uint64_t step = 0;
   uint32_t index = 0;  // In that step.
-  // An inactive recipe holds no inputs, and its outputs are saved as any other.
+  // An inactive one holds no inputs, and its outputs are saved as any other.
   bool active = false;
   int depth = 1;
   std::shared_ptr<Stream> stream;
-  std::vector<std::shared_ptr<SavedView>> inputs;
   std::function<absl::StatusOr<std::vector<Tensor>>(absl::Span<const Tensor>,
                                                     Stream&)>
       function;
-  std::vector<RecipeOutput> outputs;  // Guarded by the policy's lock.
+  std::vector<RecipeOutput> outputs;  // Guarded by the store's lock.
 };
 
 }  // namespace ferry::internal

@@ -87,13 +87,13 @@ FerryError* FerryScopeCreate(FerrySavedTensors* policy, const char* tag,
                              FerryPlacement placement, FerryScope** out);
 void FerryScopeDestroy(FerryScope* scope);
 
-// Where a recipe's function puts its results.
+// Where a recompute function puts its results.
 typedef struct FerryOutputs FerryOutputs;
 
 // Appends the next output. Null stands for one that was never named.
 void FerryOutputsAdd(FerryOutputs* outputs, const FerryTensor* tensor);
 
-// Computes a recipe's outputs again, by queuing work on `stream`. See
+// Computes a FerryRecipe's outputs again, by queuing work on `stream`. See
 // ferry::RecomputeFunction. What it is given lives until it returns.
 typedef FerryError* (*FerryRecomputeFunction)(void* context,
                                               const FerryTensor* const* inputs,

@@ -32,6 +32,13 @@ ROWS = [
 # The parts of a component: its folders, and the plain headers that they all share. The
 # component's other files come last, and may use every part.
 INNER_ROWS = {
+    "autograd_hooks": [
+        ["options", "step_profile"],
+        ["planning"],
+        ["profiling"],
+        ["recompute"],
+        ["offload"],
+    ],
     "loader": [
         ["batch", "batch_plan", "batch_schema", "token_fields", "token_format"],
         ["deliver", "formats", "pinned_staging"],

@@ -18,7 +18,7 @@ namespace ferry::testing {
 namespace {
 
 using internal::MakePlan;
-using internal::Replay;
+using internal::Simulate;
 using Kind = StepProfile::EventKind;
 
 constexpr size_t kSize = 100'000'000;  // Two milliseconds of the link.
@@ -74,7 +74,7 @@ TEST(PlannerTest, OffloadIsFreeUntilTheLinkIsFullAndThenRunsAtItsSpeed) {
   EXPECT_NEAR(ValueOrDie(PredictStep(Chain(), Keeping(50))).step_nanos, 202e6,
               2e6);
   // With no plan, each copy starts only when the budget is full.
-  EXPECT_GT(Replay(Chain(), nullptr, Keeping(76)).nanos, 195e6);
+  EXPECT_GT(Simulate(Chain(), nullptr, Keeping(76)).nanos, 195e6);
 }
 
 TEST(PlannerTest, SmallAndOftenSavedStoragesStay) {
@@ -90,7 +90,7 @@ TEST(PlannerTest, SmallAndOftenSavedStoragesStay) {
   const auto plan = MakePlan(profile, Keeping(4));
   EXPECT_FALSE(plan->items[table].offload);
   EXPECT_FALSE(plan->items[small].offload);
-  EXPECT_EQ(Replay(profile, plan, Keeping(4)).ledger.demand_fetches, 0);
+  EXPECT_EQ(Simulate(profile, plan, Keeping(4)).ledger.demand_fetches, 0);
 }
 
 TEST(PlannerTest, EvictsByNextUseAndNotByAge) {
@@ -103,7 +103,7 @@ TEST(PlannerTest, EvictsByNextUseAndNotByAge) {
     profile.events.push_back({Kind::kRelease, item, 0});
   }
   const auto plan = MakePlan(profile, Keeping(4));
-  EXPECT_EQ(Replay(profile, plan, Keeping(4)).offloaded,
+  EXPECT_EQ(Simulate(profile, plan, Keeping(4)).offloaded,
             (std::vector<size_t>{0, 0, 0, kSize, kSize, 0}));
 }
 
@@ -144,7 +144,8 @@ TEST(PlannerTest, InAShortStepItMovesFewLargeItems) {
   AddBackward(profile);
   const SavedTensorOptions options = Keeping(5, Compression::kLossless);
   EXPECT_LE(
-      Replay(profile, MakePlan(profile, options), options).ledger.offloads, 11);
+      Simulate(profile, MakePlan(profile, options), options).ledger.offloads,
+      11);
 }
 
 TEST(PlannerTest, UsesCheapRecipesAndNotDearOnes) {
@@ -226,7 +227,7 @@ TEST(PlannerTest, TheBudgetHoldsUnderAPlanForQuiteAnotherStep) {
         Keeping(seed % 8, static_cast<Compression>(seed % 2));
     for (const auto& plan : {MakePlan(profile, options),
                              MakePlan(RandomProfile(random), options)}) {
-      EXPECT_LE(Replay(profile, plan, options).ledger.peak_managed,
+      EXPECT_LE(Simulate(profile, plan, options).ledger.peak_managed,
                 options.device_budget)
           << "seed " << seed;
     }

@@ -1,0 +1,179 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_STORE_H_
+#define FERRY_AUTOGRAD_HOOKS_STORE_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "ferry/autograd_hooks/offload/device_mover.h"
+#include "ferry/autograd_hooks/planning/pinning.h"
+#include "ferry/autograd_hooks/planning/scheduler.h"
+#include "ferry/autograd_hooks/profiling/learner.h"
+#include "ferry/autograd_hooks/profiling/observer.h"
+#include "ferry/autograd_hooks/recompute/recomputer.h"
+#include "ferry/autograd_hooks/recycler.h"
+#include "ferry/autograd_hooks/reporter.h"
+#include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/autograd_hooks/scopes.h"
+#include "ferry/memory/base/mutex.h"
+
+namespace ferry::internal {
+
+// A recompute function with its inputs, which are saved like any other tensor.
+struct StoredRecipe : RecipeState {
+  std::vector<SavedTensor> inputs;
+};
+
+// One saved storage, shared by every saved view of it.
+struct Stored : Payload {
+  Identity identity;
+  size_t handles = 0;
+  std::shared_ptr<StoredRecipe> recipe;  // If it is recomputable.
+};
+
+// One save, which the copies of a SavedTensor share.
+struct SavedView {
+  SavedView(Store& store, const Tensor& tensor)
+      : store(store),
+        layout(tensor.layout()),
+        offset(tensor.offset()),
+        version(tensor.storage().WatchVersion()),
+        saved_version(version->load()) {}
+
+  Store& store;
+  std::atomic<uint32_t> copies = 1;
+  // Its place in the step's profile. A recompute function's inputs have none.
+  uint32_t item = kNoIndex;
+  uint64_t step = 0;
+  // Null for a tensor that the store does not manage, which is then `direct`.
+  Stored* stored = nullptr;
+  Storage direct;
+  std::shared_ptr<Stream> direct_writer;
+  const Layout layout;
+  const size_t offset;
+  const std::shared_ptr<const std::atomic<uint64_t>> version;
+  const uint64_t saved_version;
+};
+
+// Holds the saved storages. It turns the trainer's tensors into entries for the
+// scheduler, which decides what moves and has the mover do it. Thread-safe. It
+// keeps itself alive for as long as it has a SavedView.
+//
+// Dropping a storage or running a recompute function may run the trainer's
+// code, so neither is done under the lock.
+class Store : public std::enable_shared_from_this<Store> {
+ public:
+  Store(TransferEngine& engine, SavedTensorOptions options);
+
+  absl::StatusOr<SavedTensor> Pack(Savable savable, Stream& stream);
+  absl::StatusOr<Tensor> Unpack(const SavedView& view, Stream& stream,
+                                bool writable);
+  void Release(SavedView& view);
+  absl::Status Settle(Stream& stream);
+
+  // Saves the inputs of `recipe`, if the plan uses it.
+  absl::Status Declare(StoredRecipe& recipe, absl::Span<const Savable> inputs);
+  absl::Status Produces(const std::shared_ptr<StoredRecipe>& recipe,
+                        size_t index, Savable output);
+  void Forget(const StoredRecipe& recipe);
+  absl::Status CheckRecomputed();
+
+  uint64_t OpenScope(absl::string_view tag, Placement placement);
+  void CloseScope(uint64_t id);
+  void SetResident(const Storage& storage, bool resident);
+
+  absl::StatusOr<StepProfile> Profile();
+  SavedTensors::Stats stats();
+  void ResetPeaks();
+  std::string TakeWarning();
+
+  TransferEngine& engine() const { return *engine_; }
+  Device& device() const { return device_; }
+  const SavedTensorOptions& options() const { return options_; }
+  SaveCounts& counts() { return counts_; }
+
+ private:
+  // One call of the trainer's. In a step that is being timed, two events
+  // bracket it, and the time between such brackets is the trainer's own.
+  struct Call : Caller {
+    using Caller::Caller;
+
+    Observer::Interval timed;
+    uint64_t timed_step = 0;
+  };
+
+  absl::Status BeginTiming(Call& call, size_t size)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status EndTiming(Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  bool IsManaged(const Tensor& tensor, Placement placement) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // `owner` has to outlive the lock, because dropping it calls Release.
+  SavedView& NewView(const Tensor& tensor, SavedTensor& owner)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // The step's item for a storage, which is added if it is new.
+  uint32_t FindItem(const Identity& identity, const StepProfile::Item& item)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Points `view` at the entry for `savable`.
+  absl::Status Save(Call& call, SavedView& view, Savable savable, uint32_t item,
+                    const Scopes::Scope& scope)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status SaveNew(Call& call, Stored& stored, Savable savable,
+                       const Scopes::Scope& scope)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status SaveAgain(Call& call, Stored& stored, Savable savable,
+                         Placement placement)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::StatusOr<Tensor> Restore(Call& call, const SavedView& view,
+                                 bool writable) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status RecordUse(Call& call, const SavedView& view)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Tensor> HandBack(Call& call, const SavedView& view,
+                                  bool writable)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Recompute(Call& call, const Stored& stored)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // The entry for `output`, if only a run of `recipe` can bring it back.
+  Stored* Missing(const StoredRecipe& recipe, const RecipeOutput& output) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::shared_ptr<TransferEngine> engine_;
+  Device& device_;
+  const SavedTensorOptions options_;
+  // A restored storage keeps its address modulo this power of two.
+  const size_t alignment_;
+  SaveCounts counts_;
+
+  absl::Mutex mutex_;
+  Scopes scopes_ ABSL_GUARDED_BY(mutex_);
+  Observer observer_ ABSL_GUARDED_BY(mutex_);
+  PinningPolicy pinning_ ABSL_GUARDED_BY(mutex_);
+  DeviceMover mover_ ABSL_GUARDED_BY(mutex_);
+  Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
+  Learner learner_ ABSL_GUARDED_BY(mutex_);
+  Recomputer recomputer_ ABSL_GUARDED_BY(mutex_);
+  Reporter reporter_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<Identity, Stored*> stored_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> resident_ ABSL_GUARDED_BY(mutex_);
+  Recycler<Stored> entries_ ABSL_GUARDED_BY(mutex_);
+  Recycler<SavedView> views_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Store> self_ ABSL_GUARDED_BY(mutex_);  // While it has views.
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_STORE_H_
