@@ -1,6 +1,7 @@
 #include "ferry/autograd_hooks/saved_tensors.h"
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <utility>
@@ -10,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/autograd_hooks/raw_saves.h"
 #include "ferry/autograd_hooks/store.h"
 #include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
@@ -28,6 +30,8 @@ namespace {
 
 using internal::HostScope;
 using internal::HostWork;
+using internal::RawSaves;
+using internal::Source;
 using internal::Store;
 
 absl::Status CheckStream(const Store& store, const Stream& stream) {
@@ -39,8 +43,25 @@ absl::Status CheckStream(const Store& store, const Stream& stream) {
                    "); borrow it from the policy's own device"));
 }
 
-absl::StatusOr<Tensor> UnpackView(const internal::SavedView* view,
-                                  Stream& stream, bool writable) {
+absl::StatusOr<SavedTensor> PackSource(Store& store, const Source& source,
+                                       Stream& stream) {
+  FERRY_RETURN_IF_ERROR(CheckStream(store, stream));
+  const HostScope host(store.engine().host_clock(), HostWork::kPack);
+  const TraceRange range(store.engine().trace(), "pack");
+  return store.Pack(source, stream);
+}
+
+}  // namespace
+
+absl::StatusOr<SavedTensor> internal::RawSaves::Pack(
+    SavedTensors& policy, Loan& loan, const Layout& layout, size_t offset,
+    uint64_t identity, Stream& stream) {
+  return PackSource(*policy.store_, Source::Of(loan, layout, offset, identity),
+                    stream);
+}
+
+absl::StatusOr<Tensor> internal::RawSaves::Unpack(
+    const SavedView* view, Stream& stream, const UnpackRequest& request) {
   if (view == nullptr) {
     return absl::FailedPreconditionError(
         "this SavedTensor is empty: it was never packed, or has been reset");
@@ -49,10 +70,8 @@ absl::StatusOr<Tensor> UnpackView(const internal::SavedView* view,
   FERRY_RETURN_IF_ERROR(CheckStream(store, stream));
   const HostScope host(store.engine().host_clock(), HostWork::kUnpack);
   const TraceRange range(store.engine().trace(), "unpack");
-  return store.Unpack(*view, stream, writable);
+  return store.Unpack(*view, stream, request);
 }
-
-}  // namespace
 
 SavedTensor::SavedTensor(const SavedTensor& other) : view_(other.view_) {
   if (view_ != nullptr) ++view_->copies;
@@ -102,20 +121,17 @@ SavedTensors::SavedTensors(std::shared_ptr<Store> store)
     : store_(std::move(store)) {}
 
 absl::StatusOr<SavedTensor> SavedTensors::Pack(Savable tensor, Stream& stream) {
-  FERRY_RETURN_IF_ERROR(CheckStream(*store_, stream));
-  const HostScope host(store_->engine().host_clock(), HostWork::kPack);
-  const TraceRange range(store_->engine().trace(), "pack");
-  return store_->Pack(tensor, stream);
+  return PackSource(*store_, Source::Of(tensor), stream);
 }
 
 absl::StatusOr<Tensor> SavedTensors::Unpack(const SavedTensor& saved,
                                             Stream& stream) {
-  return UnpackView(saved.view_, stream, /*writable=*/false);
+  return RawSaves::Unpack(saved.view_, stream, {});
 }
 
 absl::StatusOr<Tensor> SavedTensors::UnpackForWriting(const SavedTensor& saved,
                                                       Stream& stream) {
-  return UnpackView(saved.view_, stream, /*writable=*/true);
+  return RawSaves::Unpack(saved.view_, stream, {.writable = true});
 }
 
 absl::Status SavedTensors::Settle(Stream& stream) {

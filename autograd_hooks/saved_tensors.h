@@ -23,6 +23,7 @@ namespace ferry {
 
 namespace internal {
 class Store;
+struct RawSaves;
 struct SavedView;
 struct RecipeHandle;
 }  // namespace internal
@@ -50,6 +51,7 @@ class SavedTensor {
  private:
   friend class SavedTensors;
   friend class internal::Store;
+  friend struct internal::RawSaves;
   internal::SavedView* view_ = nullptr;  // It counts its own references.
 };
 
@@ -226,6 +228,8 @@ class SavedTensors {
   std::string TakeWarning();
 
  private:
+  friend struct internal::RawSaves;
+
   explicit SavedTensors(std::shared_ptr<internal::Store> store);
 
   std::shared_ptr<internal::Store> store_;

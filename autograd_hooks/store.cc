@@ -19,42 +19,6 @@
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
-namespace {
-
-Identity IdentityOf(Savable tensor) {
-  // No storage reaches this version, so the two kinds of identity never meet.
-  if (tensor.identity != 0) return {tensor.identity, ~uint64_t{0}};
-  const Storage& storage = tensor.tensor->storage();
-  return {storage.id(), storage.version()};
-}
-
-StepProfile::Item ItemOf(const Tensor& tensor, Placement placement) {
-  const size_t size = tensor.storage().size();
-  return {.size = size,
-          .span_size = size,
-          .dtype = tensor.dtype(),
-          .placement = placement};
-}
-
-void HoldDirectly(SavedView& view, const Tensor& tensor, Stream& stream) {
-  view.direct = tensor.storage();
-  if (tensor.storage().device() == &stream.device() &&
-      tensor.space() == MemorySpace::kDevice) {
-    view.direct_writer = stream.shared_from_this();
-  }
-}
-
-absl::Status CheckVersion(const SavedView& view) {
-  const uint64_t now = view.version->load();
-  if (now == view.saved_version) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "a saved ", view.layout.ToString(),
-      " was modified before backward used it (its storage is at version ", now,
-      ", and was saved at ", view.saved_version,
-      "); save a copy, or change it later"));
-}
-
-}  // namespace
 
 Store::Store(TransferEngine& engine, SavedTensorOptions options)
     : engine_(engine.shared_from_this()),
@@ -71,7 +35,7 @@ Store::Store(TransferEngine& engine, SavedTensorOptions options)
       recomputer_(engine, observer_, learner_),
       reporter_(engine, scheduler_) {}
 
-absl::Status Store::BeginTiming(Call& call, size_t size) {
+inline absl::Status Store::BeginTiming(Call& call, size_t size) {
   if (!observer_.ShouldTime(size, call.stream)) return absl::OkStatus();
   call.timed_step = learner_.tracker().step();
   call.timed.index = learner_.tracker().calls();
@@ -80,7 +44,6 @@ absl::Status Store::BeginTiming(Call& call, size_t size) {
 }
 
 absl::Status Store::EndTiming(Call& call) {
-  if (call.timed.begin.empty()) return absl::OkStatus();
   call.discarded.clear();  // The waits that this queues belong to the call.
   FERRY_ASSIGN_OR_RETURN(call.timed.end, call.stream.RecordTimed());
   const MutexLock lock(&mutex_);
@@ -90,64 +53,67 @@ absl::Status Store::EndTiming(Call& call) {
   return absl::OkStatus();
 }
 
-bool Store::IsManaged(const Tensor& tensor, Placement placement) const {
-  return tensor.numel() > 0 && tensor.storage().device() == &device_ &&
-         tensor.space() == MemorySpace::kDevice &&
-         placement != Placement::kExclude &&
-         (resident_.empty() || !resident_.contains(tensor.storage().id()));
+inline bool Store::IsManaged(const Source& source, Placement placement) const {
+  if (source.layout.numel() == 0 || placement == Placement::kExclude) {
+    return false;
+  }
+  const Storage* storage = source.storage;
+  return storage == nullptr ||
+         (storage->device() == &device_ &&
+          storage->space() == MemorySpace::kDevice &&
+          (resident_.empty() || !resident_.contains(storage->id())));
 }
 
-SavedView& Store::NewView(const Tensor& tensor, SavedTensor& owner) {
+inline SavedView& Store::NewView(const Source& source, SavedTensor& owner) {
   assert(!owner);
   if (self_ == nullptr) self_ = shared_from_this();
-  owner.view_ = &views_.New(*this, tensor);
+  owner.view_ = &views_.New(*this, source);
   return *owner.view_;
 }
 
-uint32_t Store::FindItem(const Identity& identity,
-                         const StepProfile::Item& item) {
+inline uint32_t Store::FindItem(const Identity& identity,
+                                const StepProfile::Item& item) {
   const auto [index, is_new] = learner_.tracker().FindOrAdd(identity, item);
   if (is_new) recomputer_.NoteItem(identity, index);
   return index;
 }
 
-absl::StatusOr<SavedTensor> Store::Pack(Savable savable, Stream& stream) {
-  const Tensor& tensor = *savable.tensor;
+absl::StatusOr<SavedTensor> Store::Pack(const Source& source, Stream& stream) {
   FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
   SavedTensor saved;
   Call call(stream);
   call.may_be_capturing = capturing;
   {
     const MutexLock lock(&mutex_);
-    SavedView& view = NewView(tensor, saved);
+    SavedView& view = NewView(source, saved);
     const Scopes::Scope& scope = scopes_.Current();
-    if (!IsManaged(tensor, scope.placement) ||
-        (capturing && savable.may_change)) {
-      HoldDirectly(view, tensor, stream);
-      const bool resident = resident_.contains(tensor.storage().id());
+    if (!IsManaged(source, scope.placement) ||
+        (capturing && source.may_change)) {
+      view.HoldDirectly(source, stream);
+      const bool resident = resident_.contains(view.direct.id());
       (resident ? counts_.resident : counts_.passed_through).Add();
       return saved;
     }
-    const StepProfile::Item item = ItemOf(tensor, scope.placement);
+    const StepProfile::Item item = source.AsItem(scope.placement);
     FERRY_RETURN_IF_ERROR(learner_.EnterStep(item));
     FERRY_RETURN_IF_ERROR(BeginTiming(call, item.size));
     view.step = learner_.tracker().step();
-    view.item = FindItem(IdentityOf(savable), item);
+    view.item = FindItem(source.identity, item);
     learner_.tracker().Save(view.item);
     learner_.FollowPlan();
-    FERRY_RETURN_IF_ERROR(Save(call, view, savable, view.item, scope));
+    FERRY_RETURN_IF_ERROR(Save(call, view, source, view.item, scope));
     // Each replay of the graph writes these bytes anew, at the same address.
     if (capturing) scheduler_.Place(*view.stored, Placement::kKeep);
     reporter_.CountSave();
   }
-  FERRY_RETURN_IF_ERROR(EndTiming(call));
+  if (call.is_timed()) FERRY_RETURN_IF_ERROR(EndTiming(call));
   return saved;
 }
 
-absl::Status Store::Save(Call& call, SavedView& view, Savable savable,
+absl::Status Store::Save(Call& call, SavedView& view, const Source& source,
                          uint32_t item, const Scopes::Scope& scope) {
   mover_.Bind(call);
-  const auto [slot, is_new] = stored_.try_emplace(IdentityOf(savable));
+  const auto [slot, is_new] = stored_.try_emplace(source.identity);
   if (is_new) slot->second = &entries_.New();
   Stored& stored = *slot->second;
   stored.identity = slot->first;
@@ -155,8 +121,8 @@ absl::Status Store::Save(Call& call, SavedView& view, Savable savable,
   ++stored.handles;
   view.stored = &stored;
   const absl::Status status =
-      is_new ? SaveNew(call, stored, savable, scope)
-             : SaveAgain(call, stored, savable, scope.placement);
+      is_new ? SaveNew(call, stored, source, scope)
+             : SaveAgain(call, stored, source, scope.placement);
   StepProfile::Item& seen = learner_.tracker().item(item);
   if (seen.placement == Placement::kAuto) seen.placement = scope.placement;
   seen.span_offset = stored.span_offset;
@@ -166,72 +132,68 @@ absl::Status Store::Save(Call& call, SavedView& view, Savable savable,
 
   // See Note [Checking recomputed tensors]. The checksums of an unfinished
   // entry are taken when it is dropped.
-  stored.views.Add(*savable.tensor);
+  stored.views.Add(source.layout, source.offset);
   if (stored.unfinished) return absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(const bool capturing, call.stream.IsCapturing());
   if (capturing) return absl::OkStatus();
-  return stored.views.Seal(savable.tensor->storage(), *engine_, call.stream);
+  return stored.views.Seal(*source.storage, *engine_, call.stream);
 }
 
-absl::Status Store::SaveNew(Call& call, Stored& stored, Savable savable,
+absl::Status Store::SaveNew(Call& call, Stored& stored, const Source& source,
                             const Scopes::Scope& scope) {
-  const Tensor& tensor = *savable.tensor;
-  const Storage& storage = tensor.storage();
-  stored.size = storage.size();
-  stored.dtype = tensor.dtype();
+  stored.size = source.size;
+  stored.dtype = source.layout.dtype();
   stored.placement =
       PlacementForSize(scope.placement, stored.size, options_.min_size);
-  stored.skew = reinterpret_cast<uintptr_t>(storage.data()) & (alignment_ - 1);
-  stored.Cover(tensor.offset(), tensor.span_bytes());
+  stored.skew = reinterpret_cast<uintptr_t>(source.data) & (alignment_ - 1);
+  stored.Cover(source.offset, source.layout.span_bytes());
   learner_.AdviseSpan(stored);
   if (reporter_.tracing()) {
     stored.name = absl::StrCat(scope.path, scope.path.empty() ? "" : ": ",
-                               tensor.layout().ToString());
+                               source.layout.ToString());
   }
   if (stored.placement != Placement::kKeep) {
     stored.recipe = std::static_pointer_cast<StoredRecipe>(
         recomputer_.ActiveMaker(stored.identity));
   }
   stored.recomputable = stored.recipe != nullptr;
-  stored.may_change = savable.may_change;
-  // The rest of a view's storage may be written later, as in an arena. A
-  // framework that gives identities would give it a new one then.
+  stored.may_change = source.may_change;
   stored.unfinished =
-      savable.may_change ||
-      (savable.identity == 0 && !stored.recomputable &&
-       std::min(tensor.nbytes(), tensor.span_bytes()) < stored.size);
-  if (!stored.recomputable || stored.unfinished) {
-    stored.Hold(storage, call.stream);
+      source.may_change || (source.shares_storage && !stored.recomputable);
+  if (source.loan != nullptr) {
+    stored.Hold(std::move(*source.loan), call.stream);
+  } else if (!stored.recomputable || stored.unfinished) {
+    stored.Hold(*source.storage, call.stream);
   }
   return scheduler_.Add(stored, learner_.AdviseCompression(stored));
 }
 
-absl::Status Store::SaveAgain(Call& call, Stored& stored, Savable savable,
+absl::Status Store::SaveAgain(Call& call, Stored& stored, const Source& source,
                               Placement placement) {
-  const Tensor& tensor = *savable.tensor;
   if (stored.placement == Placement::kAuto && placement != Placement::kAuto) {
     scheduler_.Place(stored, placement);
   }
-  const bool covered = stored.Covers(tensor.offset(), tensor.span_bytes());
+  const bool covered = stored.Covers(source.offset, source.layout.span_bytes());
   const bool whole =
       stored.device == Form::kPlain && stored.device_size == stored.size;
   const bool copied =
       !stored.recomputable && (!whole || stored.host != Form::kNone);
   const bool kept = stored.placement == Placement::kKeep;
   // The trainer holds a finished entry again, and may write to it.
-  const bool reopened = savable.may_change && !stored.unfinished;
+  const bool reopened = source.may_change && !stored.unfinished;
   if ((copied && !covered) || (kept && !whole) || reopened) {
     DeviceMover::Abandon(stored);
     scheduler_.Restart(stored);
     stored.recomputable = false;
     // With the whole storage taken, no further view can fall outside the span.
     stored.Cover(0, stored.size);
+    stored.WrapLoan();
     call.discarded.push_back(std::move(stored.bytes));
-    stored.Hold(tensor.storage(), call.stream);
+    stored.Hold(source.TakeStorage(call.stream), call.stream);
     stored.ForgetCopies();
-    if (savable.may_change) scheduler_.Reopen(stored);
+    if (source.may_change) scheduler_.Reopen(stored);
   } else if (!covered) {
-    stored.Cover(tensor.offset(), tensor.span_bytes());
+    stored.Cover(source.offset, source.layout.span_bytes());
     stored.span_at = stored.span_offset;
     if (stored.unfinished) {
       stored.coded_capacity = learner_.AdviseCompression(stored);
@@ -248,25 +210,19 @@ absl::Status Store::SaveAgain(Call& call, Stored& stored, Savable savable,
 }
 
 absl::StatusOr<Tensor> Store::Unpack(const SavedView& view, Stream& stream,
-                                     bool writable) {
+                                     const UnpackRequest& request) {
   Call call(stream);
-  absl::StatusOr<Tensor> tensor = Restore(call, view, writable);
-  if (tensor.ok()) {
+  absl::StatusOr<Tensor> tensor = Restore(call, view, request);
+  if (call.is_timed() && tensor.ok()) {
     if (absl::Status timed = EndTiming(call); !timed.ok()) tensor = timed;
   }
   return tensor;
 }
 
 absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
-                                      bool writable) {
-  FERRY_RETURN_IF_ERROR(CheckVersion(view));
-  if (view.stored == nullptr) {
-    if (view.direct_writer != nullptr) {
-      FERRY_RETURN_IF_ERROR(call.stream.WaitFor(*view.direct_writer));
-      view.direct.RecordStream(call.stream);
-    }
-    return Tensor::View(view.direct, view.layout, view.offset);
-  }
+                                      const UnpackRequest& request) {
+  FERRY_RETURN_IF_ERROR(view.CheckVersion());
+  if (view.stored == nullptr) return view.UnpackDirect(call.stream);
 
   Stored& stored = *view.stored;
   bool missing = false;
@@ -279,7 +235,7 @@ absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
     absl::Cleanup done = [&] { --stored.busy; };
     if (!missing) {
       FERRY_RETURN_IF_ERROR(scheduler_.PrepareUse(stored));
-      if (call.discarded.empty()) return HandBack(call, view, writable);
+      if (call.discarded.empty()) return HandBack(call, view, request);
     }
     std::move(done).Cancel();
   }
@@ -297,10 +253,10 @@ absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
   call.discarded.clear();
   const MutexLock lock(&mutex_);
   mover_.Bind(call);
-  return HandBack(call, view, writable);
+  return HandBack(call, view, request);
 }
 
-absl::Status Store::RecordUse(Call& call, const SavedView& view) {
+inline absl::Status Store::RecordUse(Call& call, const SavedView& view) {
   if (!learner_.IsCurrent(view.step)) return absl::OkStatus();
   const Stored& stored = *view.stored;
   FERRY_RETURN_IF_ERROR(BeginTiming(call, stored.size));
@@ -316,10 +272,10 @@ absl::Status Store::RecordUse(Call& call, const SavedView& view) {
 }
 
 absl::StatusOr<Tensor> Store::HandBack(Call& call, const SavedView& view,
-                                       bool writable) {
+                                       const UnpackRequest& request) {
   Stored& stored = *view.stored;
   FERRY_RETURN_IF_ERROR(scheduler_.Use(stored));
-  if (writable) {
+  if (request.writable) {
     // The trainer may change these bytes, so every copy of them is void.
     if (stored.reuser != nullptr && stored.fetched.empty()) {
       FERRY_RETURN_IF_ERROR(call.stream.WaitFor(stored.offloaded));
@@ -330,6 +286,11 @@ absl::StatusOr<Tensor> Store::HandBack(Call& call, const SavedView& view,
     stored.writer = call.stream.shared_from_this();
   }
   reporter_.TraceLevels();
+  if (stored.loan && request.take_back != nullptr) {
+    request.take_back(stored.loan.context.get(), request.argument);
+    return Tensor();
+  }
+  stored.WrapLoan();
   return Tensor::View(stored.bytes, view.layout,
                       view.offset - stored.span_offset + stored.span_at);
 }
@@ -340,11 +301,13 @@ void Store::Release(SavedView& view) {
   std::shared_ptr<Store> self;
   std::shared_ptr<StoredRecipe> recipe;
   Storage bytes = std::move(view.direct);
+  Loan loan;
   const MutexLock lock(&mutex_);
   if (Stored* stored = view.stored; stored && --stored->handles == 0) {
     scheduler_.Remove(*stored);
     DeviceMover::Abandon(*stored);
     bytes = std::move(stored->bytes);
+    loan = std::move(stored->loan);
     recipe = std::move(stored->recipe);
     stored_.erase(stored->identity);
     entries_.Delete(*stored);
@@ -372,15 +335,15 @@ absl::Status Store::Declare(StoredRecipe& recipe,
     const Scopes::Scope& scope = scopes_.Current();
     FERRY_RETURN_IF_ERROR(learner_.EnterStep(
         inputs.empty() ? StepProfile::Item()
-                       : ItemOf(*inputs.front().tensor, scope.placement)));
+                       : Source::Of(inputs.front()).AsItem(scope.placement)));
     std::vector<uint32_t> items;
     size_t size = 0;
-    for (const Savable& input : inputs) {
-      if (!IsManaged(*input.tensor, scope.placement)) continue;
-      const Identity identity = IdentityOf(input);
-      items.push_back(
-          FindItem(identity, ItemOf(*input.tensor, scope.placement)));
-      size += input.tensor->storage().size();
+    for (const Savable& savable : inputs) {
+      const Source input = Source::Of(savable);
+      if (!IsManaged(input, scope.placement)) continue;
+      const Identity& identity = input.identity;
+      items.push_back(FindItem(identity, input.AsItem(scope.placement)));
+      size += input.size;
       const auto saved = stored_.find(identity);
       const RecipeState* maker = saved != stored_.end()
                                      ? saved->second->recipe.get()
@@ -392,23 +355,24 @@ absl::Status Store::Declare(StoredRecipe& recipe,
     FERRY_RETURN_IF_ERROR(BeginTiming(call, size));
     if (recomputer_.Declare(recipe, items)) {
       auto item = items.begin();
-      for (const Savable& input : inputs) {
-        SavedView& view = NewView(*input.tensor, recipe.inputs.emplace_back());
-        if (IsManaged(*input.tensor, scope.placement)) {
+      for (const Savable& savable : inputs) {
+        const Source input = Source::Of(savable);
+        SavedView& view = NewView(input, recipe.inputs.emplace_back());
+        if (IsManaged(input, scope.placement)) {
           FERRY_RETURN_IF_ERROR(Save(call, view, input, *item++, scope));
         } else {
-          HoldDirectly(view, *input.tensor, call.stream);
+          view.HoldDirectly(input, call.stream);
         }
       }
       recipe.active = true;
     }
   }
-  return EndTiming(call);
+  return call.is_timed() ? EndTiming(call) : absl::OkStatus();
 }
 
 absl::Status Store::Produces(const std::shared_ptr<StoredRecipe>& recipe,
                              size_t index, Savable output) {
-  const Identity identity = IdentityOf(output);
+  const Identity identity = Source::Of(output).identity;
   FERRY_ASSIGN_OR_RETURN(
       RecipeOutput described,
       RecipeOutput::Describe(index, identity, *output.tensor,
@@ -441,7 +405,7 @@ absl::Status Store::Recompute(Call& call, const Stored& stored) {
   Replay replay(recipe, *engine_, call.stream);
   for (const SavedTensor& input : recipe.inputs) {
     FERRY_ASSIGN_OR_RETURN(replay.inputs.emplace_back(),
-                           Restore(call, *input.view_, /*writable=*/false));
+                           Restore(call, *input.view_, {}));
   }
   {
     const MutexLock lock(&mutex_);

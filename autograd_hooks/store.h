@@ -1,12 +1,10 @@
 #ifndef FERRY_AUTOGRAD_HOOKS_STORE_H_
 #define FERRY_AUTOGRAD_HOOKS_STORE_H_
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -19,50 +17,16 @@
 #include "ferry/autograd_hooks/planning/scheduler.h"
 #include "ferry/autograd_hooks/profiling/learner.h"
 #include "ferry/autograd_hooks/profiling/observer.h"
+#include "ferry/autograd_hooks/raw_saves.h"
 #include "ferry/autograd_hooks/recompute/recomputer.h"
 #include "ferry/autograd_hooks/recycler.h"
 #include "ferry/autograd_hooks/reporter.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/autograd_hooks/saved_view.h"
 #include "ferry/autograd_hooks/scopes.h"
 #include "ferry/memory/base/mutex.h"
 
 namespace ferry::internal {
-
-// A recompute function with its inputs, which are saved like any other tensor.
-struct StoredRecipe : RecipeState {
-  std::vector<SavedTensor> inputs;
-};
-
-// One saved storage, shared by every saved view of it.
-struct Stored : Payload {
-  Identity identity;
-  size_t handles = 0;
-  std::shared_ptr<StoredRecipe> recipe;  // If it is recomputable.
-};
-
-// One save, which the copies of a SavedTensor share.
-struct SavedView {
-  SavedView(Store& store, const Tensor& tensor)
-      : store(store),
-        layout(tensor.layout()),
-        offset(tensor.offset()),
-        version(tensor.storage().WatchVersion()),
-        saved_version(version->load()) {}
-
-  Store& store;
-  std::atomic<uint32_t> copies = 1;
-  // Its place in the step's profile. A recompute function's inputs have none.
-  uint32_t item = kNoIndex;
-  uint64_t step = 0;
-  // Null for a tensor that the store does not manage, which is then `direct`.
-  Stored* stored = nullptr;
-  Storage direct;
-  std::shared_ptr<Stream> direct_writer;
-  const Layout layout;
-  const size_t offset;
-  const std::shared_ptr<const std::atomic<uint64_t>> version;
-  const uint64_t saved_version;
-};
 
 // Holds the saved storages. It turns the trainer's tensors into entries for the
 // scheduler, which decides what moves and has the mover do it. Thread-safe. It
@@ -74,9 +38,9 @@ class Store : public std::enable_shared_from_this<Store> {
  public:
   Store(TransferEngine& engine, SavedTensorOptions options);
 
-  absl::StatusOr<SavedTensor> Pack(Savable savable, Stream& stream);
+  absl::StatusOr<SavedTensor> Pack(const Source& source, Stream& stream);
   absl::StatusOr<Tensor> Unpack(const SavedView& view, Stream& stream,
-                                bool writable);
+                                const UnpackRequest& request);
   void Release(SavedView& view);
   absl::Status Settle(Stream& stream);
 
@@ -107,6 +71,8 @@ class Store : public std::enable_shared_from_this<Store> {
   struct Call : Caller {
     using Caller::Caller;
 
+    bool is_timed() const { return !timed.begin.empty(); }
+
     Observer::Interval timed;
     uint64_t timed_step = 0;
   };
@@ -115,34 +81,35 @@ class Store : public std::enable_shared_from_this<Store> {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status EndTiming(Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  bool IsManaged(const Tensor& tensor, Placement placement) const
+  bool IsManaged(const Source& source, Placement placement) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // `owner` has to outlive the lock, because dropping it calls Release.
-  SavedView& NewView(const Tensor& tensor, SavedTensor& owner)
+  SavedView& NewView(const Source& source, SavedTensor& owner)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // The step's item for a storage, which is added if it is new.
   uint32_t FindItem(const Identity& identity, const StepProfile::Item& item)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Points `view` at the entry for `savable`.
-  absl::Status Save(Call& call, SavedView& view, Savable savable, uint32_t item,
-                    const Scopes::Scope& scope)
+  // Points `view` at the entry for `source`.
+  absl::Status Save(Call& call, SavedView& view, const Source& source,
+                    uint32_t item, const Scopes::Scope& scope)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status SaveNew(Call& call, Stored& stored, Savable savable,
+  absl::Status SaveNew(Call& call, Stored& stored, const Source& source,
                        const Scopes::Scope& scope)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status SaveAgain(Call& call, Stored& stored, Savable savable,
+  absl::Status SaveAgain(Call& call, Stored& stored, const Source& source,
                          Placement placement)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::StatusOr<Tensor> Restore(Call& call, const SavedView& view,
-                                 bool writable) ABSL_LOCKS_EXCLUDED(mutex_);
+                                 const UnpackRequest& request)
+      ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status RecordUse(Call& call, const SavedView& view)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Tensor> HandBack(Call& call, const SavedView& view,
-                                  bool writable)
+                                  const UnpackRequest& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Recompute(Call& call, const Stored& stored)
       ABSL_LOCKS_EXCLUDED(mutex_);

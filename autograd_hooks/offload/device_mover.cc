@@ -32,7 +32,12 @@ absl::Status WaitForOtherWrites(const Payload& payload, Stream& stream) {
   return stream.WaitFor(payload.other_writes);
 }
 
-Payload& Of(Entry& entry) { return static_cast<Payload&>(entry); }
+// The entry's payload, with its bytes in a Storage.
+Payload& Of(Entry& entry) {
+  auto& payload = static_cast<Payload&>(entry);
+  payload.WrapLoan();
+  return payload;
+}
 
 }  // namespace
 
@@ -239,8 +244,15 @@ absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
 }
 
 absl::Status DeviceMover::Acquire(Entry& entry) {
-  Payload& payload = Of(entry);
   Stream& stream = caller_->stream;
+  // Bytes that have stayed where this stream wrote them need nothing.
+  if (const auto& stayed = static_cast<const Payload&>(entry);
+      entry.host == Form::kNone && stayed.writer.get() == &stream &&
+      stayed.other_writes.empty() &&
+      (stayed.loan || stayed.bytes.stream() == &stream)) {
+    return absl::OkStatus();
+  }
+  Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(LaunchCopy(payload));
   if (payload.fetched.empty()) {
     FERRY_RETURN_IF_ERROR(stream.WaitFor(*payload.writer));
@@ -264,7 +276,10 @@ absl::Status DeviceMover::Acquire(Entry& entry) {
 }
 
 bool DeviceMover::HeldElsewhere(const Entry& entry) const {
-  return static_cast<const Payload&>(entry).bytes.IsShared();
+  const auto& payload = static_cast<const Payload&>(entry);
+  const Loan& loan = payload.loan;
+  return loan ? loan.held_elsewhere(loan.context.get())
+              : payload.bytes.IsShared();
 }
 
 }  // namespace ferry::internal

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "ferry/autograd_hooks/offload/host_copy.h"
+#include "ferry/autograd_hooks/offload/loan.h"
 #include "ferry/autograd_hooks/planning/entry.h"
 #include "ferry/autograd_hooks/recompute/recipe_checks.h"
 #include "ferry/memory/device/device.h"
@@ -28,12 +29,26 @@ class CopyBatch;
 struct Payload : Entry {
   // Makes `storage`, ready in `stream`'s order, the uncompressed device form.
   void Hold(Storage storage, Stream& stream) {
-    assert(batch == nullptr);
+    assert(batch == nullptr && !loan);
     bytes = std::move(storage);
     address = bytes.data();
     span_at = span_offset;
     fetched = Fence();
     writer = stream.shared_from_this();
+  }
+
+  // The same for a new entry whose bytes are on loan.
+  void Hold(Loan lent, Stream& stream) {
+    assert(!bytes && !loan);
+    address = lent.data;
+    loan = std::move(lent);
+    span_at = span_offset;
+    writer = stream.shared_from_this();
+  }
+
+  // Call it before anything that needs `bytes`, and before changing `writer`.
+  void WrapLoan() {
+    if (loan) bytes = loan.Wrap(*writer);
   }
 
   // Makes the bytes on the device its only form.
@@ -49,6 +64,7 @@ struct Payload : Entry {
   // The device form, compressed or not. For the uncompressed one, `span_at` is
   // where in it the span starts.
   Storage bytes;
+  Loan loan;  // Stands for `bytes` until they are needed.
   size_t span_at = 0;
   // It can be read after `fetched`, or if that is empty in `writer`'s order.
   Fence fetched;

@@ -36,12 +36,12 @@ void Scheduler::SetState(Entry& entry, State state) {
   Change(entry, [&] { entry.state = state; });
 }
 
-bool Scheduler::MayBeVictim(const Entry& entry) const {
+inline bool Scheduler::MayBeVictim(const Entry& entry) const {
   return entry.placement == Placement::kOffload ||
          (entry.placement == Placement::kAuto && budget_ != kUnlimited);
 }
 
-Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
+inline Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
   const bool placed = entry.placement == Placement::kOffload && !entry.ahead;
   if (placed || entry.leaving) {
     // Copies finish in the order in which they start.
@@ -107,12 +107,7 @@ void Scheduler::Account(Entry& entry, bool add) {
   }
 }
 
-const Plan::Item* Scheduler::Advice(const Entry& entry) const {
-  if (plan_ == nullptr || entry.item >= plan_->items.size()) return nullptr;
-  return &plan_->items[entry.item];
-}
-
-uint64_t Scheduler::NextUse(const Entry& entry) const {
+inline uint64_t Scheduler::NextUse(const Entry& entry) const {
   if (plan_ == nullptr) {
     const size_t saves = entry.save_times.size();
     if (entry.uses >= saves) return kNever;
@@ -124,12 +119,12 @@ uint64_t Scheduler::NextUse(const Entry& entry) const {
   return next == advice->uses.end() ? kNever : *next;
 }
 
-void Scheduler::ApplyPlan(Entry& entry) const {
+inline void Scheduler::ApplyPlan(Entry& entry) const {
   entry.next_use = NextUse(entry);
   entry.small = entry.size < (plan_ ? plan_->small_size : kSmallSize);
 }
 
-bool Scheduler::WantsEarlyCopy(const Entry& entry) const {
+inline bool Scheduler::WantsEarlyCopy(const Entry& entry) const {
   const Plan::Item* advice = Advice(entry);
   return advice != nullptr && advice->offload && !entry.unfinished &&
          entry.placement == Placement::kAuto && !entry.recomputable &&
@@ -274,7 +269,7 @@ void Scheduler::Recomputed(Entry& entry) {
   });
 }
 
-bool Scheduler::StaysInPlace(const Entry& entry) const {
+inline bool Scheduler::StaysInPlace(const Entry& entry) const {
   return !ranked_ && entry.state == State::kManaged &&
          entry.device == Form::kPlain && entry.host == Form::kNone &&
          !entry.recomputable && entry.placement != Placement::kOffload &&

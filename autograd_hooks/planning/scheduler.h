@@ -152,7 +152,7 @@ class Scheduler {
   // fields change only between the two, which Change arranges.
   void Link(Entry& entry) {
     Account(entry, true);
-    UpdatePolling(entry);
+    if (entry.unfinished) UpdatePolling(entry);
   }
   void Unlink(Entry& entry) { Account(entry, false); }
   void Account(Entry& entry, bool add);
@@ -171,7 +171,10 @@ class Scheduler {
   // Whether a use of `entry` has nothing to evict, fetch or poll.
   bool StaysInPlace(const Entry& entry) const;
 
-  const Plan::Item* Advice(const Entry& entry) const;
+  const Plan::Item* Advice(const Entry& entry) const {
+    if (plan_ == nullptr || entry.item >= plan_->items.size()) return nullptr;
+    return &plan_->items[entry.item];
+  }
   uint64_t NextUse(const Entry& entry) const;
   void ApplyPlan(Entry& entry) const;
   bool WantsEarlyCopy(const Entry& entry) const;

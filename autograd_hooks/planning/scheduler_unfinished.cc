@@ -76,7 +76,7 @@ absl::Status Scheduler::Finish(Entry& entry, Phase phase) {
 
 void Scheduler::MarkFinished(Entry& entry) {
   entry.unfinished = false;
-  UpdatePolling(entry);
+  if (entry.polled) UpdatePolling(entry);
 }
 
 void Scheduler::UpdatePolling(Entry& entry) {

@@ -19,9 +19,6 @@ namespace {
 // so all recompute functions are used until this many steps have been timed.
 constexpr uint64_t kStepsToLearnRecipes = 2;
 
-// Enough for several timed steps to have been learned from.
-constexpr uint64_t kStepsToSettle = 100;
-
 // Every so many steps a step is timed, and raw data is given another try.
 constexpr uint64_t kRefreshPeriod = 512;
 
@@ -101,10 +98,6 @@ bool KnownStep::WantsTiming() const {
   return count_ <= kStepsToLearnRecipes || timed_count_ == 0 ||
          count_ % kRefreshPeriod == 0 ||
          (count_ >= 16 && std::has_single_bit(count_));
-}
-
-bool KnownStep::settled() const {
-  return count_ - count_at_resize_ >= kStepsToSettle;
 }
 
 std::shared_ptr<const Plan> KnownStep::PlanFor(

@@ -45,7 +45,7 @@ class KnownStep {
 
   // Whether it has run long enough at its present sizes for the choice of what
   // to recompute to be fixed. See Note [A settled pool].
-  bool settled() const;
+  bool settled() const { return count_ - count_at_resize_ >= kStepsToSettle; }
 
   // The plan for steps whose sizes are `scale` times the profile's.
   std::shared_ptr<const Plan> PlanFor(double scale,
@@ -62,6 +62,9 @@ class KnownStep {
   std::weak_ptr<KnownStep> successor;
 
  private:
+  // Enough for several timed steps to have been learned from.
+  static constexpr uint64_t kStepsToSettle = 100;
+
   void Adopt(StepProfile& seen);
 
   StepProfile outline_;

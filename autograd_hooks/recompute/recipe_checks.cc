@@ -13,17 +13,17 @@
 
 namespace ferry::internal {
 
-void CheckedViews::Add(const Tensor& view) {
+void CheckedViews::Add(const Layout& layout, size_t offset) {
   const auto covers = [&](const View& known) {
     const size_t span = known.layout.span_bytes();
     if (known.layout.nbytes() < span) {
-      return known.layout == view.layout() && known.offset == view.offset();
+      return known.layout == layout && known.offset == offset;
     }
-    return known.offset <= view.offset() &&
-           view.offset() + view.span_bytes() <= known.offset + span;
+    return known.offset <= offset &&
+           offset + layout.span_bytes() <= known.offset + span;
   };
   if (std::ranges::any_of(views_, covers)) return;
-  views_.push_back({view.layout(), view.offset(), {}});
+  views_.push_back({layout, offset, {}});
 }
 
 absl::Status CheckedViews::Seal(const Storage& storage, TransferEngine& engine,

@@ -30,7 +30,7 @@ struct RecipeCheck {
 // The saved views of one storage that is recomputed. Thread-compatible.
 class CheckedViews {
  public:
-  void Add(const Tensor& view);
+  void Add(const Layout& layout, size_t offset);
 
   // Takes the checksums that are missing, from the original `storage`.
   absl::Status Seal(const Storage& storage, TransferEngine& engine,

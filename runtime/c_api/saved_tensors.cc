@@ -1,6 +1,7 @@
 #include "ferry/runtime/c_api/saved_tensors.h"
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "ferry/autograd_hooks/raw_saves.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/runtime/c_api/handles.h"
@@ -16,10 +18,6 @@
 struct FerrySavedTensors {
   std::shared_ptr<ferry::SavedTensors> policy;
   bool expects_writes = false;
-};
-
-struct FerrySaved {
-  ferry::SavedTensor saved;
 };
 
 struct FerryScope {
@@ -36,6 +34,20 @@ struct FerryRecipe {
 
 namespace ferry::c_api {
 namespace {
+
+// A FerrySaved is a SavedView, so that a save needs no allocation for a handle.
+FerryError* ToSaved(absl::StatusOr<SavedTensor> saved, FerrySaved** out) {
+  if (!saved.ok()) return ToError(saved.status());
+  *out = reinterpret_cast<FerrySaved*>(
+      internal::RawSaves::Detach(*std::move(saved)));
+  return nullptr;
+}
+
+std::unique_ptr<StorageOwner> ToOwner(internal::Loan& loan) {
+  const auto release = loan.context.get_deleter().release;
+  return std::make_unique<ForeignOwner>(
+      FerryOwner{loan.context.release(), release, loan.held_elsewhere});
+}
 
 Savable ToSavable(FerrySavable savable, bool may_change = false) {
   Savable result(savable.tensor->tensor, savable.identity);
@@ -70,6 +82,9 @@ RecomputeFunction ToFunction(FerryRecomputeFunction function,
 using ferry::c_api::ToError;
 using ferry::c_api::ToHandle;
 using ferry::c_api::ToSavable;
+using ferry::c_api::ToSaved;
+using ferry::internal::RawSaves;
+using ferry::internal::SavedView;
 
 FerryError* FerrySavedTensorsCreate(FerryRuntime* runtime,
                                     const size_t* device_budget,
@@ -93,26 +108,68 @@ void FerrySavedTensorsExpectWrites(FerrySavedTensors* policy) {
 FerryError* FerrySavedTensorsPack(FerrySavedTensors* policy,
                                   FerrySavable tensor, FerryStream* stream,
                                   FerrySaved** out) {
-  return ToHandle(
-      policy->policy->Pack(ToSavable(tensor, policy->expects_writes),
-                           *stream->stream),
-      out);
+  return ToSaved(policy->policy->Pack(ToSavable(tensor, policy->expects_writes),
+                                      *stream->stream),
+                 out);
+}
+
+FerryError* FerrySavedTensorsLend(FerrySavedTensors* policy,
+                                  const FerryTensorInfo* info,
+                                  const FerryOwner* owner, uint64_t identity,
+                                  FerryStream* stream, FerrySaved** out) {
+  ferry::internal::Loan loan = {{owner->context, {owner->release}},
+                                info->base,
+                                info->size,
+                                owner->held_elsewhere,
+                                ferry::c_api::ToOwner};
+  if (!loan || owner->held_elsewhere == nullptr || identity == 0 ||
+      info->space != FERRY_DEVICE || info->base == nullptr) {
+    return ToError(absl::InvalidArgumentError(
+        "a lent tensor must be in device memory, with an identity, and with an "
+        "owner that has a context and held_elsewhere"));
+  }
+  const absl::StatusOr<ferry::Layout> layout =
+      ferry::c_api::ToLayout(info->layout);
+  if (!layout.ok()) return ToError(layout.status());
+  if (info->offset > info->size ||
+      layout->span_bytes() > info->size - info->offset) {
+    // Tensor::View words the error.
+    return ToError(
+        ferry::Tensor::View(loan.Wrap(*stream->stream), *layout, info->offset)
+            .status());
+  }
+  return ToSaved(RawSaves::Pack(*policy->policy, loan, *layout, info->offset,
+                                identity, *stream->stream),
+                 out);
+}
+
+FerryError* FerrySavedTakeBack(const FerrySaved* saved, FerryStream* stream,
+                               bool writable,
+                               void (*take)(void* context, void* argument),
+                               void* argument, FerryTensor** out) {
+  absl::StatusOr<ferry::Tensor> tensor =
+      RawSaves::Unpack(reinterpret_cast<const SavedView*>(saved),
+                       *stream->stream, {writable, take, argument});
+  if (tensor.ok() && take != nullptr && !tensor->storage()) {
+    *out = nullptr;
+    return nullptr;
+  }
+  return ToHandle(std::move(tensor), out);
 }
 
 FerryError* FerrySavedUnpack(const FerrySaved* saved, FerryStream* stream,
                              FerryTensor** out) {
-  return ToHandle(ferry::SavedTensors::Unpack(saved->saved, *stream->stream),
-                  out);
+  return FerrySavedTakeBack(saved, stream, false, nullptr, nullptr, out);
 }
 
 FerryError* FerrySavedUnpackForWriting(const FerrySaved* saved,
                                        FerryStream* stream, FerryTensor** out) {
-  return ToHandle(
-      ferry::SavedTensors::UnpackForWriting(saved->saved, *stream->stream),
-      out);
+  return FerrySavedTakeBack(saved, stream, true, nullptr, nullptr, out);
 }
 
-void FerrySavedDestroy(FerrySaved* saved) { delete saved; }
+void FerrySavedDestroy(FerrySaved* saved) {
+  RawSaves::Drop(reinterpret_cast<SavedView*>(saved));
+}
 
 FerryError* FerrySavedTensorsSettle(FerrySavedTensors* policy,
                                     FerryStream* stream) {

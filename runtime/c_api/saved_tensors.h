@@ -48,6 +48,24 @@ FerryError* FerrySavedUnpackForWriting(const FerrySaved* saved,
                                        FerryStream* stream, FerryTensor** out);
 void FerrySavedDestroy(FerrySaved* saved);
 
+// FerryTensorWrap and FerrySavedTensorsPack in one call, which costs much less
+// if the tensor then stays on the device. The memory is treated as after
+// FerrySavedTensorsExpectWrites. `identity`, and the context and held_elsewhere
+// of `owner`, must not be zero. Since ABI 1.2.
+FerryError* FerrySavedTensorsLend(FerrySavedTensors* policy,
+                                  const FerryTensorInfo* info,
+                                  const FerryOwner* owner, uint64_t identity,
+                                  FerryStream* stream, FerrySaved** out);
+
+// Unpacks, for reading or for writing. If the memory was lent and Ferry has not
+// touched it, `*out` is null, and `take` is called with the owner's context and
+// with `argument`. It should take a reference to the memory, and must not call
+// Ferry or block. Since ABI 1.2.
+FerryError* FerrySavedTakeBack(const FerrySaved* saved, FerryStream* stream,
+                               bool writable,
+                               void (*take)(void* context, void* argument),
+                               void* argument, FerryTensor** out);
+
 // Ends a forward pass. Optional.
 FerryError* FerrySavedTensorsSettle(FerrySavedTensors* policy,
                                     FerryStream* stream);

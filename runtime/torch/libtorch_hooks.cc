@@ -2,12 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,16 +32,10 @@ class Hooks final : public SavedVariableHooks {
   void call_pack_hook(const at::Tensor& tensor) override {
     saved_ = active_saver->Pack(tensor, active_saver->RoleOf(tensor));
   }
-  at::Tensor call_unpack_hook() override {
-    // Only the nodes of PyTorch's own operators are traceable.
-    const auto node = torch::autograd::get_current_node();
-    return saved_->Unpack(node != nullptr && node->is_traceable()
-                              ? Saved::Use::kRead
-                              : Saved::Use::kReadOrWrite);
-  }
+  at::Tensor call_unpack_hook() override { return saved_.value().Unpack(); }
 
  private:
-  std::unique_ptr<Saved> saved_;
+  std::optional<Saved> saved_;
 };
 
 // Supplies the hooks, and leaves running a graph to the base engine: LibTorch

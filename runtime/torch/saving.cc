@@ -2,6 +2,8 @@
 
 #include <ATen/core/TensorBase.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/TensorOptions.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <atomic>
@@ -25,7 +27,6 @@
 namespace ferry::pytorch {
 namespace {
 
-using SavedHandle = Handle<FerrySaved, FerrySavedDestroy>;
 using RecipeHandle = Handle<FerryRecipe, FerryRecipeDestroy>;
 
 // A result this small is kept. That costs nothing, and attention saves a seed
@@ -45,117 +46,49 @@ void CheckReplaying(FerryError* error) {
   Check(error);
 }
 
-// Notices in-place changes, which autograd stops doing once it has hooks.
-class VersionWatch {
- public:
-  explicit VersionWatch(const at::TensorBase& tensor)
-      : counter_(CounterOf(tensor)), version_(VersionOf(counter_)) {}
-
-  bool changed() const { return VersionOf(counter_) != version_; }
-
-  // In PyTorch's words, which programs and search engines know.
-  [[noreturn]] void Throw(const std::string& tensor) const {
-    throw Error(FERRY_FAILED_PRECONDITION,
-                c10::str("one of the variables needed for gradient computation "
-                         "has been modified by an inplace operation: ",
-                         tensor, " is at version ", VersionOf(counter_),
-                         "; expected version ", version_,
-                         " instead. Hint: enable anomaly detection to find the "
-                         "operation that failed to compute its gradient, with "
-                         "torch.autograd.set_detect_anomaly(True)."));
-  }
-
-  // Makes `restored` count writes together with the original, as it would if it
-  // had never left.
-  void ShareWith(const at::TensorBase& restored) const {
-    if (counter_.enabled() && !restored.is_inference()) {
-      restored.unsafeGetTensorImpl()->set_version_counter(counter_);
-    }
-  }
-
- private:
-  c10::VariableVersion counter_;
-  uint32_t version_;
-};
-
 // A tensor with a grad_fn cannot be held by its own graph: that makes a cycle.
 // A leaf is held itself, so that backward sees an assignment to its `.data`.
 at::TensorBase Hold(const at::TensorBase& tensor) {
   return tensor.is_leaf() ? tensor : tensor.tensor_data();
 }
 
-class HeldTensor final : public Saved {
- public:
-  explicit HeldTensor(const at::TensorBase& tensor)
-      : tensor_(Hold(tensor)), watch_(tensor) {}
+// PyTorch's own backward functions, and only they, are TraceableFunctions. Any
+// other code may write to what it unpacks.
+bool BackwardOnlyReads() {
+  return dynamic_cast<const torch::autograd::TraceableFunction*>(
+             torch::autograd::get_current_node().get()) != nullptr;
+}
 
-  at::TensorBase Unpack(Use /*use*/) const override {
-    if (watch_.changed()) {
-      watch_.Throw(tensor_.is_nested() ? c10::str("[", tensor_.toString(), "]")
-                                       : c10::str("[", tensor_.toString(), " ",
-                                                  tensor_.sym_sizes(), "]"));
-    }
-    return tensor_;
-  }
+at::TensorBase ViewOf(c10::Storage storage, c10::ScalarType dtype,
+                      c10::IntArrayRef shape, c10::IntArrayRef strides,
+                      int64_t offset) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
+  at::TensorBase view = at::detail::make_tensor_base<c10::TensorImpl>(
+      std::move(storage), keys, caffe2::TypeMeta::fromScalarType(dtype));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
+  return view;
+}
 
-  bool placed() const override { return false; }
+// What the policy gives back, as a tensor. One that never left is on its own
+// storage, wherever that has its bytes by now.
+at::TensorBase ToTorch(const TorchRuntime& runtime, const FerryTensor* tensor,
+                       c10::ScalarType dtype) {
+  const c10::Storage* own = StorageLeases::Behind(tensor);
+  if (own == nullptr) return runtime.ToTorch(tensor, dtype);
+  FerryTensorInfo info;
+  FerryTensorDescribe(tensor, &info);
+  return ViewOf(*own, dtype, {info.layout.shape, info.layout.rank},
+                {info.layout.strides, info.layout.rank},
+                static_cast<int64_t>(info.offset / c10::elementSize(dtype)));
+}
 
- private:
-  at::TensorBase tensor_;
-  VersionWatch watch_;
-};
-
-class PlacedTensor final : public Saved {
- public:
-  PlacedTensor(std::shared_ptr<TorchRuntime> runtime,
-               const at::TensorBase& tensor, uint64_t identity,
-               SavedHandle saved)
-      : runtime_(std::move(runtime)),
-        saved_(std::move(saved)),
-        identity_(identity),
-        watch_(tensor),
-        shape_(tensor.sizes()),
-        offset_(tensor.storage_offset()),
-        storage_size_(tensor.storage().nbytes()),
-        dtype_(tensor.scalar_type()),
-        backend_(tensor.options().backend()) {}
-
-  at::TensorBase Unpack(Use use) const override {
-    if (watch_.changed()) {
-      watch_.Throw(c10::str("[", c10::toString(backend_), dtype_, "Type ",
-                            c10::IntArrayRef(shape_), "]"));
-    }
-    const HostScope host = CountHostTime(runtime_->get(), FERRY_HOST_UNPACK);
-    FerryTensor* unpacked = nullptr;
-    CheckReplaying(
-        (use == Use::kRead ? FerrySavedUnpack : FerrySavedUnpackForWriting)(
-            saved_.get(), runtime_->CurrentStream(), &unpacked));
-    const TensorHandle handle(unpacked);
-    at::TensorBase tensor = StorageLease::Unwrap(*runtime_, unpacked, dtype_);
-    // A backward that is itself differentiated saves the tensor again. As two
-    // storages, each would take the other for the program's hold, and stay.
-    if (c10::GradMode::is_enabled() && !StorageLease::IsLeased(unpacked) &&
-        tensor.storage_offset() == offset_ &&
-        tensor.storage().nbytes() == storage_size_) {
-      runtime_->identities().Inherit(tensor, identity_);
-    }
-    watch_.ShareWith(tensor);
-    return tensor;
-  }
-
-  bool placed() const override { return true; }
-
- private:
-  std::shared_ptr<TorchRuntime> runtime_;
-  SavedHandle saved_;
-  uint64_t identity_;
-  VersionWatch watch_;
-  c10::SmallVector<int64_t, 5> shape_;
-  int64_t offset_;
-  size_t storage_size_;
-  c10::ScalarType dtype_;
-  c10::Backend backend_;
-};
+// On the CPU, the tensors of PyTorch are the device's.
+FerryTensorInfo DescribeOnDevice(const at::TensorBase& tensor) {
+  FerryTensorInfo info = Describe(tensor);
+  info.space = FERRY_DEVICE;
+  return info;
+}
 
 // The graph holds such a tensor anyway, so moving it would free nothing.
 bool IsTrainableLeafOrItsView(const at::TensorBase& tensor) {
@@ -164,7 +97,8 @@ bool IsTrainableLeafOrItsView(const at::TensorBase& tensor) {
   return &base != &tensor && tensor.requires_grad() && tensor.is_leaf();
 }
 
-// A recipe whose results may yet be saved. Holding it holds its inputs.
+// A recompute function whose results may yet be saved. Holding it holds its
+// inputs.
 struct OpenRecipe {
   bool IsSpent() const {
     return std::ranges::all_of(results, &WeakStorage::expired);
@@ -200,12 +134,11 @@ struct Replayer {
     for (const Input& input : inputs) {
       if (input.watch.changed()) {
         input.watch.Throw(c10::str("tensor argument ", tensors.size(),
-                                   " of a function marked for recomputation"));
+                                   " of a recompute function"));
       }
-      tensors.push_back(
-          input.held.defined()
-              ? input.held
-              : StorageLease::Unwrap(*runtime, *placed++, input.dtype));
+      tensors.push_back(input.held.defined()
+                            ? input.held
+                            : ToTorch(*runtime, *placed++, input.dtype));
     }
     return tensors;
   }
@@ -218,9 +151,8 @@ struct Replayer {
         (finished && results.size() != named.size())) {
       throw Error(
           FERRY_FAILED_PRECONDITION,
-          c10::str("a function marked for recomputation saved and "
-                   "returned ",
-                   named.size(), " tensors at first and ", results.size(),
+          c10::str("a recompute function saved and returned ", named.size(),
+                   " tensors at first and ", results.size(),
                    " now; it must depend on its arguments and "
                    "parameters alone"));
     }
@@ -239,6 +171,63 @@ struct Replayer {
 };
 
 }  // namespace
+
+void VersionWatch::Throw(const std::string& tensor) const {
+  // In PyTorch's words, which programs and search engines know.
+  throw Error(FERRY_FAILED_PRECONDITION,
+              c10::str("one of the variables needed for gradient computation "
+                       "has been modified by an inplace operation: ",
+                       tensor, " is at version ", VersionOf(counter_),
+                       "; expected version ", version_,
+                       " instead. Hint: enable anomaly detection to find the "
+                       "operation that failed to compute its gradient, with "
+                       "torch.autograd.set_detect_anomaly(True)."));
+}
+
+void VersionWatch::ShareWith(const at::TensorBase& restored) const {
+  if (counter_.enabled() && !restored.is_inference()) {
+    restored.unsafeGetTensorImpl()->set_version_counter(counter_);
+  }
+}
+
+at::TensorBase Saved::Unpack() const {
+  if (!placed()) {
+    if (!watch_.changed()) return held_;
+    watch_.Throw(held_.is_nested() ? c10::str("[", held_.toString(), "]")
+                                   : c10::str("[", held_.toString(), " ",
+                                              held_.sym_sizes(), "]"));
+  }
+  if (watch_.changed()) {
+    const c10::Backend backend =
+        c10::TensorOptions().device(runtime_->device()).backend();
+    watch_.Throw(c10::str("[", c10::toString(backend), dtype_, "Type ",
+                          shape_.sizes_arrayref(), "]"));
+  }
+  c10::Storage own;
+  FerryTensor* unpacked = nullptr;
+  CheckReplaying(FerrySavedTakeBack(
+      saved_.get(), runtime_->CurrentStream(), !BackwardOnlyReads(),
+      [](void* context, void* storage) {
+        *static_cast<c10::Storage*>(storage) = StorageLeases::Leased(context);
+      },
+      &own, &unpacked));
+  const TensorHandle handle(unpacked);
+  at::TensorBase tensor =
+      unpacked != nullptr
+          ? ToTorch(*runtime_, unpacked, dtype_)
+          : ViewOf(std::move(own), dtype_, shape_.sizes_arrayref(),
+                   shape_.strides_arrayref(), offset_);
+  // A backward that is itself differentiated saves the tensor again. As two
+  // storages, each would take the other for the program's hold, and stay.
+  if (unpacked != nullptr && c10::GradMode::is_enabled() &&
+      StorageLeases::Behind(unpacked) == nullptr &&
+      tensor.storage_offset() == offset_ &&
+      tensor.storage().nbytes() == storage_size_) {
+    runtime_->identities().Inherit(tensor, identity_);
+  }
+  watch_.ShareWith(tensor);
+  return tensor;
+}
 
 Policy::Policy(std::shared_ptr<TorchRuntime> runtime,
                std::optional<size_t> device_budget)
@@ -264,7 +253,7 @@ struct Saver::State {
   static constexpr size_t kRecentRecipes = 8;
 
   // Most results die soon after they are made, so it looks at the latest
-  // recipes each time and at all of them when their number has doubled.
+  // ones each time and at all of them when their number has doubled.
   void DropSpentRecipes() {
     if (!has_recipes.load(std::memory_order_relaxed)) return;
     std::vector<OpenRecipe> spent;  // Destroyed after the lock is released.
@@ -285,10 +274,14 @@ struct Saver::State {
     if (all) sweep_size = std::max(kRecentRecipes, 2 * recipes.size());
   }
 
-  StorageLease::Wrapped Wrap(const at::TensorBase& tensor, Role role,
+  StorageLeases::Share Lease(const at::TensorBase& tensor, Role role,
                              FerryStream* stream) const {
-    return StorageLease::Wrap(*policy->runtime(), tensor, role, held_by_host,
-                              stream);
+    // Ferry orders its copies before the release on `stream`, but PyTorch may
+    // have allocated the storage on another. A stream recorded on a CUDA
+    // graph's memory would keep its pool from freeing it where the graph does.
+    const bool movable = role != Role::kUnmovable;
+    if (movable) RecordAllocation(tensor, FerryStreamNativeHandle(stream));
+    return policy->runtime()->identities().Lease(tensor, movable, held_by_host);
   }
 
   std::shared_ptr<Policy> policy;
@@ -338,23 +331,32 @@ Role Saver::RoleOf(const at::TensorBase& tensor) const {
                                                  : Role::kActivation;
 }
 
-std::unique_ptr<Saved> Saver::Pack(const at::TensorBase& tensor, Role role) {
+Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
   const Policy& policy = *state_->policy;
+  Saved saved(tensor);
   if (role == Role::kResident || role == Role::kForeign) {
     (role == Role::kResident
          ? FerrySavedTensorsCountResidentHit
          : FerrySavedTensorsCountPassedThrough)(policy.get());
-    return std::make_unique<HeldTensor>(tensor);
+    saved.held_ = Hold(tensor);
+    return saved;
   }
-  const HostScope host =
-      CountHostTime(policy.runtime()->get(), FERRY_HOST_PACK);
   state_->DropSpentRecipes();
   FerryStream* stream = policy.runtime()->CurrentStream();
-  const StorageLease::Wrapped wrapped = state_->Wrap(tensor, role, stream);
-  FerrySaved* saved = nullptr;
-  Check(FerrySavedTensorsPack(policy.get(), wrapped.savable(), stream, &saved));
-  return std::make_unique<PlacedTensor>(policy.runtime(), tensor,
-                                        wrapped.identity, SavedHandle(saved));
+  const FerryTensorInfo info = DescribeOnDevice(tensor);
+  const StorageLeases::Share share = state_->Lease(tensor, role, stream);
+  FerrySaved* handle = nullptr;
+  Check(FerrySavedTensorsLend(policy.get(), &info, &share.owner, share.identity,
+                              stream, &handle));
+  saved.runtime_ = policy.runtime();
+  saved.saved_.reset(handle);
+  saved.identity_ = share.identity;
+  saved.storage_size_ = info.size;
+  saved.offset_ = tensor.storage_offset();
+  saved.dtype_ = tensor.scalar_type();
+  saved.shape_.set_sizes(tensor.sizes());
+  saved.shape_.set_strides(tensor.strides());
+  return saved;
 }
 
 std::string Saver::Finish() {
@@ -388,7 +390,7 @@ Recording::Recording(std::shared_ptr<Saver> saver,
   replayer->replay = std::move(replay);
 
   FerryStream* stream = policy.runtime()->CurrentStream();
-  std::vector<StorageLease::Wrapped> handles;
+  std::vector<TensorHandle> handles;
   std::vector<FerrySavable> placed;
   for (const auto& [tensor, role] : inputs) {
     const bool place = role == Role::kActivation;
@@ -398,8 +400,15 @@ Recording::Recording(std::shared_ptr<Saver> saver,
       state_->input_storages.push_back(WeakStorageOf(*tensor));
     }
     if (!place) continue;
-    handles.push_back(state_->saver->state_->Wrap(*tensor, role, stream));
-    placed.push_back(handles.back().savable());
+    policy.runtime()->identities().Remember(*tensor);
+    const FerryTensorInfo info = DescribeOnDevice(*tensor);
+    const StorageLeases::Share share =
+        state_->saver->state_->Lease(*tensor, role, stream);
+    FerryTensor* wrapped = nullptr;
+    Check(FerryTensorWrap(policy.runtime()->get(), &info, stream, &share.owner,
+                          &wrapped));
+    handles.emplace_back(wrapped);
+    placed.push_back({wrapped, share.identity});
   }
 
   state_->replayer = replayer.get();
@@ -445,8 +454,8 @@ void Recording::Finish() {
   for (const Replayer::Input& input : state_->replayer->inputs) {
     if (!input.watch.changed()) continue;
     throw Error(FERRY_INVALID_ARGUMENT,
-                "a function marked for recomputation modified one of its "
-                "arguments in place, so it cannot be run again; mark an "
+                "a recompute function modified one of its arguments in place, "
+                "so it cannot be run again; give ferry.recompute an "
                 "out-of-place form, as with inplace=False");
   }
   Saver::State& saver = *state_->saver->state_;

@@ -3,7 +3,10 @@
 #ifndef FERRY_RUNTIME_TORCH_SAVING_H_
 #define FERRY_RUNTIME_TORCH_SAVING_H_
 
+#include <ATen/core/TensorBase.h>
+
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -12,11 +15,8 @@
 
 #include "ferry/runtime/c_api/saved_tensors.h"
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/storage_identities.h"
 #include "ferry/runtime/torch/torch_runtime.h"
-
-namespace c10 {
-struct StorageImpl;
-}  // namespace c10
 
 namespace ferry::pytorch {
 
@@ -39,21 +39,52 @@ class Policy {
   Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;
 };
 
+// Notices in-place changes, which autograd stops doing once it has hooks.
+class VersionWatch {
+ public:
+  explicit VersionWatch(const at::TensorBase& tensor)
+      : counter_(CounterOf(tensor)), version_(VersionOf(counter_)) {}
+
+  bool changed() const { return VersionOf(counter_) != version_; }
+
+  // Throws autograd's own error about `tensor`.
+  [[noreturn]] void Throw(const std::string& tensor) const;
+
+  // Makes `restored` count writes together with the original, as it would if it
+  // had never left.
+  void ShareWith(const at::TensorBase& restored) const;
+
+ private:
+  c10::VariableVersion counter_;
+  uint32_t version_;
+};
+
 // One save. It may outlive everything else here.
 class Saved {
  public:
-  virtual ~Saved() = default;
-
-  // PyTorch's own backward functions only read what they saved.
-  enum class Use { kRead, kReadOrWrite };
-
   // The tensor, for work on the current stream. Throws if it has been modified
   // in place, as autograd does when it has no hooks.
-  virtual at::TensorBase Unpack(Use use) const = 0;
+  at::TensorBase Unpack() const;
 
   // Whether the policy has it. If not, unpacking and destroying it take none of
   // Ferry's locks, and nor did packing it.
-  virtual bool placed() const = 0;
+  bool placed() const { return saved_ != nullptr; }
+
+ private:
+  friend class Saver;
+
+  explicit Saved(const at::TensorBase& tensor) : watch_(tensor) {}
+
+  VersionWatch watch_;
+  at::TensorBase held_;  // If it is not placed.
+
+  std::shared_ptr<TorchRuntime> runtime_;
+  Handle<FerrySaved, FerrySavedDestroy> saved_;
+  uint64_t identity_ = 0;
+  size_t storage_size_ = 0;
+  int64_t offset_ = 0;
+  c10::ScalarType dtype_ = c10::ScalarType::Undefined;
+  c10::impl::SizesAndStrides shape_;
 };
 
 // What becomes of a saved tensor.
@@ -65,10 +96,6 @@ enum class Role {
   kResident,  // A weight or a view of one: held as it is.
   kForeign,   // Not plain bytes on this device: held as it is.
 };
-
-// Whether the language that hosts PyTorch holds a storage in a way that its use
-// count does not show. It is called on any thread, under Ferry's locks.
-using HeldByHost = bool (*)(const c10::StorageImpl& storage);
 
 // The tensor that `tensor` is a view of, or else itself.
 const at::TensorBase& BaseOf(const at::TensorBase& tensor);
@@ -85,7 +112,7 @@ class Saver {
   const std::shared_ptr<Policy>& policy() const;
 
   Role RoleOf(const at::TensorBase& tensor) const;
-  std::unique_ptr<Saved> Pack(const at::TensorBase& tensor, Role role);
+  Saved Pack(const at::TensorBase& tensor, Role role);
 
   // Ends a forward pass. Saving may go on afterwards. Returns a warning for the
   // user, or else nothing.
@@ -119,8 +146,8 @@ class Recording {
   // Names the next result, before it is saved.
   void AddResult(const at::TensorBase& tensor, Role role);
 
-  // Ends the call. Its results can be saved as recipes until their storages are
-  // gone or the saver finishes. Throws if the call has modified an input.
+  // Ends the call. Its results can be recomputed if saved before their storages
+  // are gone or the saver finishes. Throws if the call has modified an input.
   void Finish();
 
  private:

@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -11,7 +12,8 @@
 #include <mutex>
 #include <optional>
 #include <unordered_map>
-#include <utility>
+
+#include "ferry/runtime/torch/storage_lease.h"
 
 namespace ferry::pytorch {
 
@@ -35,29 +37,35 @@ inline uint32_t VersionOf(const c10::VariableVersion& counter) {
   return counter.enabled() ? counter.current_version() : 0;
 }
 
-// Ferry's one reference to a saved storage.
-class StorageLease;
-
 // Numbers storages, as FerrySavable::identity asks. Thread-safe.
 //
 // Nothing is copied while the program can still write to it, so a number stands
 // for a storage whatever its contents. A recompute function's result is the
 // exception: once it has been changed, it is no longer that result.
+//
+// Most storages have the number of their lease. Those that must keep one
+// without a lease are remembered by weak references, which delay the frees of
+// PyTorch's objects and so fragment the heap.
 class StorageIdentities {
  public:
-  struct Leased {
-    uint64_t identity;
-    std::shared_ptr<StorageLease> lease;
-  };
+  // A share of the storage's lease, with its number.
+  StorageLeases::Share Lease(const at::TensorBase& tensor, bool movable,
+                             HeldByHost held_by_host) {
+    StorageLeases::Share share =
+        leases_->Acquire(tensor.storage(), movable, held_by_host);
+    if (has_entries_.load(std::memory_order_relaxed)) {
+      const std::lock_guard lock(mutex_);
+      if (entries_.contains(StorageOf(tensor))) {
+        share.identity = Find(tensor).identity;
+      }
+    }
+    return share;
+  }
 
-  // `make` is called for a storage that has no lease.
-  template <typename Make>
-  Leased Lease(const at::TensorBase& tensor, Make make) {
+  // Makes a recompute function's input keep its number, saved or not.
+  void Remember(const at::TensorBase& tensor) {
     const std::lock_guard lock(mutex_);
-    Entry& entry = Find(tensor);
-    std::shared_ptr<StorageLease> lease = entry.lease.lock();
-    if (lease == nullptr) entry.lease = lease = make();
-    return {entry.identity, std::move(lease)};
+    Find(tensor);
   }
 
   // The number of a recompute function's result.
@@ -98,7 +106,6 @@ class StorageIdentities {
     size_t size = 0;
     uint64_t identity = 0;
     std::optional<Contents> result;
-    std::weak_ptr<StorageLease> lease;
   };
 
   Entry& Find(const at::TensorBase& tensor) {
@@ -108,31 +115,35 @@ class StorageIdentities {
       });
       sweep_size_ = std::max(kFirstSweep, 2 * entries_.size());
     }
+    const c10::Storage& storage = tensor.storage();
     auto found = entries_.find(StorageOf(tensor));
     if (found == entries_.end()) {
-      found = entries_
-                  .emplace(StorageOf(tensor),
-                           Entry{WeakStorageOf(tensor), nullptr, 0, 0, {}, {}})
-                  .first;
+      const Entry added = {WeakStorageOf(tensor),
+                           storage.data(),
+                           storage.nbytes(),
+                           leases_->IdentityOf(storage),
+                           {}};
+      found = entries_.emplace(StorageOf(tensor), added).first;
+      has_entries_.store(true, std::memory_order_relaxed);
     }
     Entry& entry = found->second;
-    const c10::Storage& storage = tensor.storage();
     const bool moved =
         entry.data != storage.data() || entry.size != storage.nbytes();
-    if (moved) entry.lease.reset();
     if (moved || (entry.result && !entry.result->AreOf(tensor))) {
       entry.data = storage.data();
       entry.size = storage.nbytes();
-      entry.identity = ++last_identity_;
+      entry.identity = leases_->NewIdentity();
       entry.result.reset();
     }
     return entry;
   }
 
+  const std::shared_ptr<StorageLeases> leases_ =
+      std::make_shared<StorageLeases>();
   std::mutex mutex_;
   std::unordered_map<const c10::StorageImpl*, Entry> entries_;
   size_t sweep_size_ = kFirstSweep;
-  uint64_t last_identity_ = 0;
+  std::atomic<bool> has_entries_ = false;
 };
 
 }  // namespace ferry::pytorch

@@ -1,25 +1,28 @@
 #ifndef FERRY_RUNTIME_TORCH_STORAGE_LEASE_H_
 #define FERRY_RUNTIME_TORCH_STORAGE_LEASE_H_
 
-#include <ATen/core/TensorBase.h>
-#include <c10/core/TensorOptions.h>
+#include <c10/core/Storage.h>
+#include <c10/util/flat_hash_map.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
-#include <optional>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "ferry/runtime/c_api/tensor.h"
-#include "ferry/runtime/torch/handle.h"
-#include "ferry/runtime/torch/saving.h"
-#include "ferry/runtime/torch/storage_identities.h"
-#include "ferry/runtime/torch/torch_runtime.h"
 
 namespace ferry::pytorch {
 
-// Ferry's one reference to a saved storage, which all of its saves share.
-// Thread-safe.
+// Whether the language that hosts PyTorch holds a storage in a way that its use
+// count does not show. It is called on any thread, under Ferry's locks.
+using HeldByHost = bool (*)(const c10::StorageImpl& storage);
+
+// Holds Ferry's one reference to each saved storage, its lease, which all of
+// the storage's saves share. Thread-safe. It lives as long as any lease does.
 //
 // Note [Writes that autograd does not see]
 // A tensor can change after it is saved with no rise in its version: through
@@ -27,101 +30,105 @@ namespace ferry::pytorch {
 // fills its noise. Without hooks, backward reads the changed bytes. Each such
 // write needs a reference to the storage, so the policy leaves a storage alone
 // until the lease is the only one. What it copies then is final.
-class StorageLease {
+class StorageLeases : public std::enable_shared_from_this<StorageLeases> {
  public:
-  // A tensor as the policy is given it.
-  struct Wrapped {
-    FerrySavable savable() const { return {handle.get(), identity}; }
-
-    TensorHandle handle;
+  // One more share of a lease, to be handed to Ferry.
+  struct Share {
+    FerryOwner owner;
     uint64_t identity;
   };
 
-  StorageLease(TorchRuntime& runtime, const at::TensorBase& tensor, Role role,
-               HeldByHost held_by_host, FerryStream* stream)
-      // A stream recorded on a graph's memory would keep its pool from freeing
-      // it where the graph expects that.
-      : reference_(runtime.WrapDevice(tensor, stream,
-                                      role == Role::kUnmovable
-                                          ? TorchRuntime::Use::kOnThisStream
-                                          : TorchRuntime::Use::kOnAnyStream)),
-        stream_(stream),
-        storage_(StorageOf(tensor)),
-        keys_(c10::computeDispatchKey(std::nullopt, c10::kStrided,
-                                      tensor.device())),
-        data_(storage_->data()),
-        size_(storage_->nbytes()),
-        movable_(role != Role::kUnmovable),
-        held_by_host_(held_by_host) {}
-
-  static Wrapped Wrap(TorchRuntime& runtime, const at::TensorBase& tensor,
-                      Role role, HeldByHost held_by_host, FerryStream* stream) {
-    auto [identity, lease] = runtime.identities().Lease(tensor, [&] {
-      return std::make_shared<StorageLease>(runtime, tensor, role, held_by_host,
-                                            stream);
-    });
-    if (lease->movable_ && lease->stream_ != stream) {
-      // Tells PyTorch's allocator of this stream too.
-      runtime.WrapDevice(tensor, stream);
+  Share Acquire(const c10::Storage& storage, bool movable,
+                HeldByHost held_by_host) {
+    const std::lock_guard lock(mutex_);
+    Lease*& lease = by_storage_[storage.unsafeGetStorageImpl()];
+    if (lease == nullptr || lease->Resized()) {
+      if (spare_.empty()) spare_.push_back(&leases_.emplace_back());
+      lease = spare_.back();
+      spare_.pop_back();
+      *lease = {this,          storage, storage.data(), storage.nbytes(),
+                NewIdentity(), movable, held_by_host};
+      if (self_ == nullptr) self_ = shared_from_this();
     }
-    FerryTensorInfo info = Describe(tensor);
-    info.space = FERRY_DEVICE;
-    const FerryOwner owner = {new Share(std::move(lease)), Release, IsHeld};
-    FerryTensor* wrapped = nullptr;
-    Check(FerryTensorWrap(runtime.get(), &info, stream, &owner, &wrapped));
-    return {TensorHandle(wrapped), identity};
+    ++lease->shares;
+    return {{lease, Release, IsHeld}, lease->identity};
   }
 
-  // What the policy gives back, as a tensor. One that never left is on its own
-  // storage, wherever that has its bytes by now.
-  static at::TensorBase Unwrap(const TorchRuntime& runtime,
-                               const FerryTensor* tensor,
-                               c10::ScalarType dtype) {
-    if (!IsLeased(tensor)) return runtime.ToTorch(tensor, dtype);
-    const StorageLease& lease =
-        **static_cast<Share*>(FerryTensorOwner(tensor)->context);
-    FerryTensorInfo info;
-    FerryTensorDescribe(tensor, &info);
-    at::TensorBase result = at::detail::make_tensor_base<c10::TensorImpl>(
-        c10::Storage(
-            c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(lease.storage_)),
-        lease.keys_, caffe2::TypeMeta::fromScalarType(dtype));
-    result.unsafeGetTensorImpl()->set_sizes_and_strides(
-        c10::IntArrayRef(info.layout.shape, info.layout.rank),
-        c10::IntArrayRef(info.layout.strides, info.layout.rank),
-        static_cast<int64_t>(info.offset / c10::elementSize(dtype)));
-    return result;
+  // The identity of the storage's lease, or if it has none a new one.
+  uint64_t IdentityOf(const c10::Storage& storage) {
+    const std::lock_guard lock(mutex_);
+    const auto found = by_storage_.find(storage.unsafeGetStorageImpl());
+    return found == by_storage_.end() || found->second->Resized()
+               ? NewIdentity()
+               : found->second->identity;
   }
 
-  static bool IsLeased(const FerryTensor* tensor) {
+  uint64_t NewIdentity() { return ++last_identity_; }
+
+  // The storage behind the context of a Share's owner.
+  static const c10::Storage& Leased(void* context) {
+    return static_cast<const Lease*>(context)->storage;
+  }
+
+  // The storage of a tensor that has never left the device; otherwise null.
+  static const c10::Storage* Behind(const FerryTensor* tensor) {
     const FerryOwner* owner = FerryTensorOwner(tensor);
-    return owner != nullptr && owner->release == Release;
+    if (owner == nullptr || owner->release != Release) return nullptr;
+    return &Leased(owner->context);
   }
 
  private:
-  using Share = std::shared_ptr<StorageLease>;
+  struct Lease {
+    // If so, the address that the policy knows is no longer the storage's.
+    bool Resized() const {
+      c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+      return impl._mutable_data_ptr_no_checks().get() != data ||
+             impl.nbytes() != size;
+    }
 
-  static void Release(void* context) { delete static_cast<Share*>(context); }
+    StorageLeases* table = nullptr;
+    c10::Storage storage;
+    const void* data = nullptr;
+    size_t size = 0;
+    uint64_t identity = 0;
+    bool movable = false;
+    HeldByHost held_by_host = nullptr;
+    size_t shares = 0;  // Guarded by the table's mutex.
+  };
 
-  static bool IsHeld(void* context) {
-    const StorageLease& lease = **static_cast<Share*>(context);
-    const FerryOwner& owner = *FerryTensorOwner(lease.reference_.get());
-    c10::StorageImpl& storage = *lease.storage_;
-    // After a resize, the address that the policy knows is no longer the one.
-    return !lease.movable_ || owner.held_elsewhere(owner.context) ||
-           (lease.held_by_host_ != nullptr && lease.held_by_host_(storage)) ||
-           storage._mutable_data_ptr_no_checks().get() != lease.data_ ||
-           storage.nbytes() != lease.size_;
+  static void Release(void* context) {
+    Lease& lease = *static_cast<Lease*>(context);
+    StorageLeases& table = *lease.table;
+    // These outlive the lock: freeing a storage may take the GIL.
+    std::shared_ptr<StorageLeases> self;
+    c10::Storage storage;
+    const std::lock_guard lock(table.mutex_);
+    if (--lease.shares > 0) return;
+    storage = std::move(lease.storage);
+    const auto found = table.by_storage_.find(storage.unsafeGetStorageImpl());
+    if (found != table.by_storage_.end() && found->second == &lease) {
+      table.by_storage_.erase(found);
+    }
+    table.spare_.push_back(&lease);
+    if (table.spare_.size() == table.leases_.size()) self.swap(table.self_);
   }
 
-  TensorHandle reference_;
-  const FerryStream* stream_;
-  c10::StorageImpl* storage_;
-  c10::DispatchKeySet keys_;
-  const void* data_;
-  size_t size_;
-  bool movable_;
-  HeldByHost held_by_host_;
+  static bool IsHeld(void* context) {
+    const Lease& lease = *static_cast<const Lease*>(context);
+    const c10::StorageImpl& storage = *lease.storage.unsafeGetStorageImpl();
+    // A Python object for the storage, once made, holds a reference for good.
+    const size_t own = storage.pyobj_slot()->load_pyobj() == nullptr ? 1 : 2;
+    return !lease.movable || lease.storage.use_count() > own ||
+           (lease.held_by_host != nullptr && lease.held_by_host(storage)) ||
+           lease.Resized();
+  }
+
+  std::atomic<uint64_t> last_identity_ = 0;
+  std::mutex mutex_;
+  ska::flat_hash_map<const c10::StorageImpl*, Lease*> by_storage_;
+  std::deque<Lease> leases_;
+  std::vector<Lease*> spare_;
+  std::shared_ptr<StorageLeases> self_;  // While any lease is in use.
 };
 
 }  // namespace ferry::pytorch

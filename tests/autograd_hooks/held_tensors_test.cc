@@ -87,6 +87,18 @@ TEST_F(HeldTensorsTest, ABufferTakesItsGradientRightAfterItsUse) {
   EXPECT_EQ(toy.stats().offloaded_bytes, 3 * kSize);
 }
 
+TEST_F(HeldTensorsTest, ABufferUsedWhileAllFitIsNotCopiedWhenRoomRunsOut) {
+  const auto other = NewStream();
+  ToyTrainer toy(stream(), Budget(2 * kSize));
+  const std::vector<Tensor> buffers = Buffers(toy, 1);
+  const Tape used = Forward(toy, buffers, 1);
+  toy.Use(used[0], other.get());
+  Write(buffers[0], 9, *other);
+  Tape tape = toy.Forward(3, kSize);
+  EXPECT_EQ(toy.stats().cpu_copies, 1);
+  toy.Backward(tape);
+}
+
 TEST_F(HeldTensorsTest, InterleavedViewsMayBeWrittenAfterTheFirstIsSaved) {
   constexpr int64_t kRows = 4;
   constexpr size_t kRow = kSize / kRows;

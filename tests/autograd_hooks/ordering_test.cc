@@ -1,9 +1,11 @@
 // The policy's waits and its timing, on `sim`.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <random>
 
 #include "ferry/autograd_hooks/prediction.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
@@ -38,6 +40,43 @@ TEST_F(OrderingTest, SavedOnOneDelayedStreamAndUsedOnAnother) {
       }
     }
   }
+}
+
+TEST_F(OrderingTest, SmallCopiesAreLaunchedTogether) {
+  for (const size_t size : {kKiB, 20 * kKiB}) {
+    ToyTrainer toy(stream(), Budget(64 * size));
+    toy.Step(128, size);
+    const TransferEngine::Stats before = toy.engine().stats();
+    Delay(stream());
+    toy.Step(128, size);
+    const TransferEngine::Stats after = toy.engine().stats();
+    EXPECT_EQ(toy.stats().cpu_copies, 128);
+    EXPECT_EQ(after.download.transfers - before.download.transfers, 2);
+    EXPECT_LE(after.upload.transfers - before.upload.transfers, 3);
+    EXPECT_LE(toy.peak_memory(), 66 * size);
+  }
+}
+
+TEST_F(OrderingTest, CopiesThatWaitInABatchSurviveAnyOrderOfUses) {
+  const auto other = NewStream();
+  std::mt19937 random(1);
+  ToyTrainer toy(stream(), Budget(256 * kKiB));
+  for (int step = 0; step < 12; ++step) {
+    Tape tape;
+    for (int i = 0; i < 40; ++i) {
+      tape.push_back(toy.Save(i % 3 == 0 ? 40 * kKiB : 4 * kKiB));
+    }
+    // Two steps in three teach the plan that the third departs from.
+    if (step % 3 == 2) std::ranges::shuffle(tape, random);
+    for (; step % 3 == 2 && !tape.empty(); tape.pop_back()) {
+      if (random() % 3 == 0) continue;
+      toy.Use(tape.back(), random() % 2 == 0 ? other.get() : &stream());
+    }
+    toy.Backward(tape);
+  }
+  toy.Verify();
+  EXPECT_EQ(toy.engine().allocator().stats().live_bytes, 0);
+  EXPECT_EQ(toy.engine().pinned_pool().stats().live_bytes, 0);
 }
 
 TEST_F(OrderingTest, AnExcludedTensorIsOrderedAcrossStreamsToo) {
@@ -170,7 +209,7 @@ TEST_F(OrderingTest, AnIdlePolicyHoldsNoPinnedMemory) {
   EXPECT_EQ(toy.engine().pinned_pool().stats().reserved_bytes, 0);
 }
 
-// Where coding pays even for small storages.
+// Where compression pays even for small storages.
 class SlowLinkTest : public SimTest {
  protected:
   SlowLinkTest() : SimTest({.link_bytes_per_second = 1e8}) {}
@@ -191,7 +230,7 @@ TEST_F(SlowLinkTest, ASettledPoolDoesNotGrowWhateverTheDataDoes) {
     }
   };
   steps(1, Pattern::kGaussian, true);
-  FERRY_ASSERT_OK(toy.policy().Profile());  // Measures the link.
+  FERRY_ASSERT_OK(toy.policy().Profile());  // Measures the bandwidth.
   // Leaves the policy nothing of the pool's first slabs to grow into.
   const auto filler = ValueOrDie(pool.AllocateScattered(
       pool.stats().reserved_bytes - pool.stats().live_bytes));

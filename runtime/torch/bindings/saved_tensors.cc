@@ -10,7 +10,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -27,20 +26,26 @@ constexpr char kHookName[] = "ferry.PackHook";
 // Releasing the GIL costs as much as all else that a weight's save takes.
 using MaybeWithoutGil = std::optional<py::gil_scoped_release>;
 
-void DestroySaved(PyObject* capsule) {
-  auto* saved = static_cast<Saved*>(PyCapsule_GetPointer(capsule, kSavedName));
-  MaybeWithoutGil release;
-  if (saved->placed()) release.emplace();
-  delete saved;
+void DestroySaved(Saved* saved) {
+  {
+    MaybeWithoutGil release;
+    if (saved->placed()) release.emplace();
+    std::destroy_at(saved);
+  }
+  PyObject_Free(saved);
 }
 
-template <typename T>
-py::object ToCapsule(std::unique_ptr<T> object, const char* name,
-                     PyCapsule_Destructor destroy) {
-  PyObject* capsule = PyCapsule_New(object.get(), name, destroy);
-  if (capsule == nullptr) throw py::error_already_set();
-  std::ignore = object.release();
-  return py::reinterpret_steal<py::object>(capsule);
+// Python's allocator keeps the saves of a step together, and is faster than
+// malloc with hundreds of them.
+PyObject* ToCapsule(Saved&& saved) {
+  void* memory = PyObject_Malloc(sizeof(Saved));
+  if (memory == nullptr) return PyErr_NoMemory();
+  auto* moved = new (memory) Saved(std::move(saved));
+  PyObject* capsule = PyCapsule_New(moved, kSavedName, [](PyObject* self) {
+    DestroySaved(static_cast<Saved*>(PyCapsule_GetPointer(self, kSavedName)));
+  });
+  if (capsule == nullptr) DestroySaved(moved);
+  return capsule;
 }
 
 // A storage's Python object holds one reference to it for good, so only the
@@ -77,18 +82,9 @@ Role RoleOf(const Saver& saver, py::handle object) {
              : role;
 }
 
-// PyTorch's own nodes are static types, and a custom Function's is a class.
-Saved::Use CurrentUse(PyObject* current_node) {
-  const py::object node = py::handle(current_node)();
-  return node.is_none() || PyType_HasFeature(Py_TYPE(node.ptr()),
-                                             Py_TPFLAGS_HEAPTYPE) != 0
-             ? Saved::Use::kReadOrWrite
-             : Saved::Use::kRead;
-}
-
 struct PackHook {
   std::shared_ptr<Saver> saver;
-  std::shared_ptr<Recording> recording;  // Null outside a marked function.
+  std::shared_ptr<Recording> recording;  // Null outside a recompute function.
 };
 
 PyObject* PackTensor(PyObject* self, PyObject* object) {
@@ -97,25 +93,21 @@ PyObject* PackTensor(PyObject* self, PyObject* object) {
         *static_cast<PackHook*>(PyCapsule_GetPointer(self, kHookName));
     const Role role = RoleOf(*hook.saver, object);
     const at::TensorBase& tensor = Unpack(object);
-    std::unique_ptr<Saved> saved;
-    {
+    return ToCapsule([&] {
       MaybeWithoutGil release;
       if (role == Role::kActivation || role == Role::kUnmovable) {
         release.emplace();
       }
       if (hook.recording != nullptr) hook.recording->AddResult(tensor, role);
-      saved = hook.saver->Pack(tensor, role);
-    }
-    return ToCapsule(std::move(saved), kSavedName, DestroySaved)
-        .release()
-        .ptr();
+      return hook.saver->Pack(tensor, role);
+    }());
   } catch (...) {
     RaiseCurrentException();
     return nullptr;
   }
 }
 
-PyObject* UnpackTensor(PyObject* current_node, PyObject* packed) {
+PyObject* UnpackTensor(PyObject* /*self*/, PyObject* packed) {
   try {
     if (PyCapsule_IsValid(packed, kSavedName) == 0) {
       throw py::type_error("unpack_hook takes what pack_hook returned");
@@ -123,12 +115,10 @@ PyObject* UnpackTensor(PyObject* current_node, PyObject* packed) {
     at::TensorBase tensor;
     const auto& saved =
         *static_cast<Saved*>(PyCapsule_GetPointer(packed, kSavedName));
-    if (saved.placed()) {
-      const Saved::Use use = CurrentUse(current_node);
-      const py::gil_scoped_release release;
-      tensor = saved.Unpack(use);
-    } else {
-      tensor = saved.Unpack(Saved::Use::kRead);
+    {
+      MaybeWithoutGil release;
+      if (saved.placed()) release.emplace();
+      tensor = saved.Unpack();
     }
     return ToPython(std::move(tensor)).release().ptr();
   } catch (...) {
@@ -152,9 +142,8 @@ void DestroyPackHook(PyObject* capsule) {
 }
 
 py::object MakePackHook(PackHook hook) {
-  return MakeFunction(pack_method,
-                      ToCapsule(std::make_unique<PackHook>(std::move(hook)),
-                                kHookName, DestroyPackHook));
+  return MakeFunction(pack_method, py::capsule(new PackHook(std::move(hook)),
+                                               kHookName, DestroyPackHook));
 }
 
 // The saver behind `hook`, or null if it is not Ferry's or is a recording's.
@@ -168,8 +157,8 @@ std::shared_ptr<Saver> SaverOf(py::handle hook) {
   return state.recording == nullptr ? state.saver : nullptr;
 }
 
-// See Note [Checking recipes]. Backward then raises before the optimizer can
-// use its gradients.
+// See Note [Checking recomputed tensors]. Backward then raises before the
+// optimizer can use its gradients.
 void CheckWhenBackwardEnds(std::shared_ptr<Policy> policy) {
   py::module_::import("ferry._saved_tensors.hooks")
       .attr("call_after_backward")(py::cpp_function(
@@ -289,9 +278,7 @@ void BindSavedTensors(py::module_& module) {
       .def(py::init<const Policy&, const std::string&, int>())
       .def("close", [](Scope& scope) { scope.scope.reset(); });
   module.def("saver_of", &SaverOf);
-  module.attr("unpack_hook") = MakeFunction(
-      unpack_method,
-      py::module_::import("torch._C").attr("_current_autograd_node"));
+  module.attr("unpack_hook") = MakeFunction(unpack_method, py::none());
 }
 
 }  // namespace ferry::pytorch

@@ -315,6 +315,50 @@ TEST_F(CApiSavedTest, ScopesAndResidenceDecideWhatMoves) {
               HasSubstr("modified"));
 }
 
+TEST_F(CApiSavedTest, LentMemoryIsTakenBackUnlessItHasMoved) {
+  const OwnedTensor tensor = Upload({1, 2, 3, 4});
+  FerryTensorInfo info;
+  FerryTensorDescribe(tensor.get(), &info);
+  int releases = 0;
+  FerryOwner owner = CountingOwner(releases);
+  const auto lend = [&](uint64_t identity, FerrySaved** out) {
+    return Outcome(
+        FerrySavedTensorsLend(policy_, &info, &owner, identity, &main_, out));
+  };
+  void* taken = nullptr;
+  const auto take_back = [&](const FerrySaved* saved) {
+    FerryTensor* out = nullptr;
+    EXPECT_DONE(FerrySavedTakeBack(
+        saved, &main_, false,
+        [](void* context, void* to) { *static_cast<void**>(to) = context; },
+        static_cast<void*>(&taken), &out));
+    return OwnedTensor(out);
+  };
+  FerrySaved* saved = nullptr;
+  EXPECT_THAT(lend(1, &saved), HasSubstr("held_elsewhere"));
+  owner.held_elsewhere = [](void*) { return false; };
+  info.offset = 4;
+  EXPECT_THAT(lend(1, &saved), HasSubstr("OUT_OF_RANGE"));
+  EXPECT_EQ(releases, 2);
+
+  info.offset = 0;
+  ASSERT_EQ(lend(1, &saved), "OK");
+  EXPECT_EQ(take_back(saved), nullptr);
+  EXPECT_EQ(taken, &releases);
+  EXPECT_THAT(Unpack(saved), ElementsAre(1, 2, 3, 4));
+  FerrySavedDestroy(saved);
+  EXPECT_EQ(releases, 3);
+
+  FerryScope* scope = nullptr;
+  EXPECT_DONE(FerryScopeCreate(policy_, "all", FERRY_PLACE_OFFLOAD, &scope));
+  ASSERT_EQ(lend(2, &saves_.emplace_back()), "OK");
+  FerryScopeDestroy(scope);
+  EXPECT_DONE(FerrySavedTensorsSettle(policy_, &main_));
+  EXPECT_EQ(releases, 4);
+  EXPECT_THAT(Download(take_back(saves_.back()).get(), main_),
+              ElementsAre(1, 2, 3, 4));
+}
+
 TEST_F(CApiSavedTest, ARecipeIsRunAgainAndItsErrorComesThrough) {
   struct Copier {
     FerryRuntime* runtime;

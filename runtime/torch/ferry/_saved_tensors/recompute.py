@@ -1,4 +1,4 @@
-"""Marks cheap functions, whose results Ferry may compute again instead of keeping."""
+"""Recompute functions: cheap calls whose results Ferry may compute again instead of keeping."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def recompute(module_or_function: _Marked) -> _Marked:
     """Lets Ferry keep a call's arguments in place of its results, and repeat it in backward.
 
     The results are what the call returns, whichever operation saves that later, and what autograd
-    saves during it. It is meant for norms and activation functions. A module is marked in place
-    and returned; a function is wrapped. Outside `Runtime.saved_tensors` the mark has no effect.
+    saves during it. It is meant for norms and activation functions. A module is changed in place
+    and returned; a function is wrapped. Outside `Runtime.saved_tensors` both run as before.
 
     The call must be deterministic, and depend only on its arguments, its module's parameters and
     buffers, and PyTorch's random generators. One that modifies an argument or a buffer is refused,
@@ -56,7 +56,7 @@ def _accelerator() -> tuple[str, Any] | None:
 
 
 def _active_saver() -> _C.Saver | None:
-    """The saver whose hooks are innermost. Those of a checkpoint or a marked call hide it."""
+    """The saver whose hooks are innermost. Those of a checkpoint or a recompute call hide it."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -168,8 +168,8 @@ class _Replay:
 
     def _stateful(self, what: str) -> Error:
         return InvalidArgumentError(
-            f"{self._name} is marked for recomputation, but a call changes {what}, so it cannot be "
-            "repeated; remove the mark"
+            f"{self._name} was given to ferry.recompute, but a call changes {what}, so it cannot "
+            "be repeated; do not recompute it"
         )
 
     def end_first_call(self) -> None:
@@ -180,8 +180,8 @@ class _Replay:
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if change := self._module_state.change(_ModuleState.of(self._module)):
             raise Error(
-                f"{self._name} is marked for recomputation, but {change} changed between forward "
-                "and backward; run backward first, or remove the mark"
+                f"{self._name} was given to ferry.recompute, but {change} changed between forward "
+                "and backward; run backward first, or do not recompute it"
             )
         remaining = iter(inputs)
         args, kwargs = _tree.map_leaves(
