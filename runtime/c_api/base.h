@@ -28,7 +28,7 @@ extern "C" {
 // The major version changes when a declaration does, and the minor one when
 // declarations are added.
 #define FERRY_ABI_MAJOR 1
-#define FERRY_ABI_MINOR 2
+#define FERRY_ABI_MINOR 1
 
 // Timeouts are in nanoseconds. This one, like any negative one, sets no limit
 // of the call's own.
