@@ -79,8 +79,9 @@ SavedTensor::SavedTensor(const SavedTensor& other) : view_(other.view_) {
 
 void SavedTensor::Reset() {
   internal::SavedView* view = std::exchange(view_, nullptr);
+  if (view == nullptr) return;
   // The only copy needs no atomic write.
-  if (view != nullptr && (view->copies == 1 || --view->copies == 0)) {
+  if (view->copies == 1 || view->copies.fetch_sub(1) == 1) {
     view->store.Release(*view);
   }
 }

@@ -120,7 +120,7 @@ absl::Status Store::Save(Call& call, SavedView& view, const Source& source,
   stored.item = item;
   ++stored.handles;
   view.stored = &stored;
-  const absl::Status status =
+  absl::Status status =
       is_new ? SaveNew(call, stored, source, scope)
              : SaveAgain(call, stored, source, scope.placement);
   StepProfile::Item& seen = learner_.tracker().item(item);
