@@ -138,7 +138,7 @@ std::optional<std::vector<c10::Stream>> RecordedStreams(
   return StreamsOf(data.get_context());
 }
 
-void RecordStream(const c10::DataPtr& data, c10::Stream stream) {
+void AddRecordedStream(const c10::DataPtr& data, c10::Stream stream) {
   at::getHostAllocator(stream.device_type())
       ->record_event(data.get(), data.get_context(), stream);
 }

@@ -43,7 +43,7 @@ std::optional<std::vector<c10::Stream>> RecordedStreams(
     const c10::DataPtr& data, c10::DeviceType type);
 
 // Adds `stream` to them.
-void RecordStream(const c10::DataPtr& data, c10::Stream stream);
+void AddRecordedStream(const c10::DataPtr& data, c10::Stream stream);
 
 }  // namespace ferry::pytorch
 

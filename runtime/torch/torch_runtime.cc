@@ -416,7 +416,7 @@ void TorchRuntime::AwaitCopies(const at::TensorBase& tensor) const {
 
 void TorchRuntime::RecordCopy(const at::TensorBase& tensor) const {
   if (!IsPinned(tensor)) return;
-  RecordStream(tensor.storage().data_ptr(), CurrentTorchStream(device_));
+  AddRecordedStream(tensor.storage().data_ptr(), CurrentTorchStream(device_));
 }
 
 TensorHandle TorchRuntime::WrapDevice(const at::TensorBase& tensor,
