@@ -146,11 +146,16 @@ def check(root: Path, files: Sequence[str], torch_python: Callable[[], str]) -> 
         _prepare(root, prefix, scratch, sorted(schemas))
         common = _common_flags(prefix, scratch) + _cuda_flags(cuda)
         extra = dict.fromkeys(needs_torch, torch_flags)
-        plain = [name for name in marks if name.endswith(".cc") and name not in needs_torch]
-        tests = [name for name in plain if name.startswith("tests/")]
-        for kind, names in [("test", tests), ("library", set(plain) - set(tests))]:
+        plain = {name for name in marks if name.endswith(".cc")} - needs_torch
+        tests = {name for name in plain if name.startswith("tests/")}
+        for kind, names, flags in [
+            ("test", tests, []),
+            ("library", plain - tests, []),
+            ("torch", needs_torch, torch_flags),
+        ]:
             if len(names) >= _FILES_WORTH_A_PRELUDE:
-                extra.update(dict.fromkeys(names, _precompile(root, scratch, kind, common)))
+                prelude = _precompile(root, scratch, kind, common + flags)
+                extra.update(dict.fromkeys(names, flags + prelude))
 
         def tidy(name: str) -> list[str]:
             flags = _language_flags(name, cuda) + common + extra.get(name, [])
