@@ -3,7 +3,7 @@
 Environment variables:
     FERRY_LIBRARY      A libferry.so to package, in place of running Bazel.
     FERRY_BAZEL_FLAGS  Bazel's flags. Unset: none, or --config=nocuda for a CPU-only PyTorch.
-    CXX, MAX_JOBS      The compiler, and how many files it compiles at once.
+    CXX, MAX_JOBS      The compiler, and how many copies of it run at once.
 """
 
 import concurrent.futures
@@ -32,13 +32,11 @@ except ImportError:
 ROOT = Path(__file__).resolve().parent
 TORCH = Path(torch.__file__).parent
 MINIMUM_TORCH = (2, 10)
-SOURCES = [
-    *sorted(Path("runtime/torch/bindings").glob("*.cc")),
-    *sorted(Path("runtime/torch/streaming").glob("*.cc")),
-    Path("runtime/torch/pinned_memory.cc"),
-    Path("runtime/torch/saving.cc"),
-    Path("runtime/torch/streamed_storages.cc"),
-    Path("runtime/torch/torch_runtime.cc"),
+# Each group is compiled as one file, because parsing PyTorch's headers takes most of the time.
+SOURCE_GROUPS = [
+    sorted(Path("runtime/torch/bindings").glob("*.cc")),
+    sorted(Path("runtime/torch/streaming").glob("*.cc")),
+    sorted(set(Path("runtime/torch").glob("*.cc")) - {Path("runtime/torch/libtorch_hooks.cc")}),
 ]
 HEADER_FOLDERS = [
     "runtime/c_api",
@@ -104,6 +102,8 @@ def compile_flags(include: Path) -> list[str]:
         system.append(Path(sys.base_prefix, "include"))
     return [
         *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall"),
+        # GCC takes a file that is compiled with another for a header.
+        "-Wno-subobject-linkage",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{include}",
         *(f"-isystem{folder}" for folder in system),
@@ -111,8 +111,10 @@ def compile_flags(include: Path) -> list[str]:
     ]
 
 
-def compile_source(command: list[str], source: Path, folder: Path) -> Path:
-    """Compiles `source`, unless the command, PyTorch and the files that it read are unchanged."""
+def compile_group(command: list[str], sources: list[Path], folder: Path) -> Path:
+    """Compiles `sources`, unless the command, PyTorch and the files that it read are unchanged."""
+    *others, source = sources
+    command = command + [f"-include{path}" for path in others]
     stem = "_".join(source.with_suffix("").parts)
     output, inputs, stamp = (folder / f"{stem}.{suffix}" for suffix in ("o", "d", "stamp"))
     signature = f"{command} {torch.__version__}"
@@ -140,7 +142,9 @@ class BuildExtension(build_ext):  # type: ignore[misc]
         command = cxx + compile_flags(scratch / "include")
         jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
         with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-            objects = list(pool.map(lambda path: compile_source(command, path, scratch), SOURCES))
+            objects = list(
+                pool.map(lambda group: compile_group(command, group, scratch), SOURCE_GROUPS)
+            )
 
         # PyTorch's libraries are loaded by the time that the extension is.
         folders = [extension.parent / "lib", TORCH / "lib", Path(sys.base_prefix, "lib")]
@@ -161,6 +165,8 @@ if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < MINIMUM_TORCH:
 
 setuptools.setup(
     install_requires=[f"torch=={torch.__version__.partition('+')[0]}"],
-    ext_modules=[setuptools.Extension("ferry._C", [str(source) for source in SOURCES])],
+    ext_modules=[
+        setuptools.Extension("ferry._C", [str(f) for group in SOURCE_GROUPS for f in group])
+    ],
     cmdclass={"build_ext": BuildExtension},
 )

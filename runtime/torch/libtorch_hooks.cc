@@ -6,22 +6,20 @@
 
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/hook_supply.h"
 #include "ferry/runtime/torch/saving.h"
 
 namespace ferry::pytorch {
 namespace {
 
-using torch::autograd::edge_list;
 using torch::autograd::Engine;
 using torch::autograd::SavedVariableHooks;
-using torch::autograd::variable_list;
 
 // That of this thread's innermost guard.
 thread_local Saver* active_saver = nullptr;
@@ -38,42 +36,17 @@ class Hooks final : public SavedVariableHooks {
   std::optional<Saved> saved_;
 };
 
-// Supplies the hooks, and leaves running a graph to the base engine: LibTorch
-// starts worker threads once a process, and that engine may have them already.
-class HookedEngine final : public Engine {
- public:
-  static Engine& Get() {
-    static HookedEngine engine;
-    return engine;
-  }
-
-  std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks()
-      override {
-    if (active_saver == nullptr) return nullptr;
-    return std::make_unique<Hooks>();
-  }
-
-  variable_list execute(const edge_list& roots, const variable_list& inputs,
-                        bool keep_graph, bool create_graph,
-                        bool accumulate_grad,
-                        const edge_list& outputs) override {
-    return get_base_engine().execute(roots, inputs, keep_graph, create_graph,
-                                     accumulate_grad, outputs);
-  }
-};
-
-void InstallEngine() {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  const Engine* current = &Engine::get_default_engine();
-  if (current == &HookedEngine::Get()) return;
-  if (current != &Engine::get_base_engine()) {
+// Only an outermost guard sees the real engine.
+void InstallHooks() {
+  if (active_saver != nullptr) return;
+  if (&Engine::get_default_engine() != &Engine::get_base_engine()) {
     throw Error(FERRY_FAILED_PRECONDITION,
                 "this process has its own autograd engine, which "
                 "SavedTensorsGuard would replace; under Python, use "
                 "ferry.Runtime.saved_tensors");
   }
-  torch::autograd::set_default_engine_stub(HookedEngine::Get);
+  SupplyHooks({.is_active = [] { return active_saver != nullptr; },
+               .make = MakeHooks<Hooks>});
 }
 
 std::vector<const at::TensorBase*> AddressesOf(
@@ -92,7 +65,7 @@ SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<TorchRuntime> runtime,
              AddressesOf(resident)),
       outer_(active_saver),
       exceptions_(std::uncaught_exceptions()) {
-  InstallEngine();
+  InstallHooks();
   active_saver = &saver_;
 }
 

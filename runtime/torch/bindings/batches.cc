@@ -22,9 +22,6 @@
 namespace ferry::pytorch {
 namespace {
 
-// How often a thread that waits looks for Ctrl-C.
-constexpr int64_t kSignalIntervalNs = 50'000'000;
-
 // Repeats `call`, which takes a timeout, until it no longer times out.
 template <typename Call>
 void AwaitInterruptibly(Call call) {

@@ -21,6 +21,9 @@ namespace py = pybind11;
 
 using RuntimePtr = std::shared_ptr<TorchRuntime>;
 
+// How often a thread that waits looks for Ctrl-C.
+inline constexpr int64_t kSignalIntervalNs = 50'000'000;
+
 // Note [The GIL]
 // Ferry may take the GIL on any thread: PyTorch does when it frees a storage
 // that has a Python object, or records an allocation's traceback. So every call
@@ -37,16 +40,26 @@ void CheckWithoutGil(Call&& call) {
   Check(error);
 }
 
+// Releases the GIL for a scope, if `wanted` and this thread has it.
+class WithoutGil {
+ public:
+  explicit WithoutGil(bool wanted = true) {
+    // While Python exits, PyGILState_Check is true whoever has the GIL.
+    if (wanted && PyGILState_Check() != 0 &&
+        py::detail::get_thread_state_unchecked() != nullptr) {
+      release_.emplace();
+    }
+  }
+
+ private:
+  std::optional<py::gil_scoped_release> release_;
+};
+
 template <auto kDestroy>
 struct GilFreeDeleter {
   template <typename T>
   void operator()(T* handle) const {
-    std::optional<py::gil_scoped_release> release;
-    // While Python exits, PyGILState_Check is true whoever has the GIL.
-    if (PyGILState_Check() != 0 &&
-        py::detail::get_thread_state_unchecked() != nullptr) {
-      release.emplace();
-    }
+    const WithoutGil release;
     kDestroy(handle);
   }
 };

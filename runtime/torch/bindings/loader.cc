@@ -18,9 +18,6 @@
 namespace ferry::pytorch {
 namespace {
 
-// How often a thread that waits for a batch looks for Ctrl-C.
-constexpr int64_t kSignalIntervalNs = 50'000'000;
-
 class TokenSource {
  public:
   TokenSource(const py::list& patterns, const std::string& format,

@@ -41,8 +41,8 @@ std::vector<TorchStreamer::Use> UnpackWrites(const py::list& weights) {
 }
 
 // `specs` has a (name, tensor, wrappers) for each tensor of `weights`.
-StreamerPtr Create(const Weights& weights, const py::list& specs,
-                   const py::list& blocks, const std::string& budget) {
+StreamerPtr MakeStreamer(const Weights& weights, const py::list& specs,
+                         const py::list& blocks, const std::string& budget) {
   std::vector<TorchStreamer::Spec> unpacked;
   for (const py::handle spec : specs) {
     const auto parts = spec.cast<py::tuple>();
@@ -206,7 +206,7 @@ void RethrowForPython() {
 void BindStreaming(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<TorchStreamer, StreamerPtr>(module, "Streamer")
-      .def(py::init(&Create))
+      .def(py::init(&MakeStreamer))
       .def("sizes",
            [](const TorchStreamer& streamer) {
              return std::pair(FerryWeightStreamerSlots(streamer.get()),

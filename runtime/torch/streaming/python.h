@@ -9,7 +9,8 @@ namespace ferry::pytorch {
 
 bool HoldsGil();
 
-// Throws the Error that is being handled as its class in ferry.errors.
+// Throws the exception that is being handled as a Python one, which keeps its
+// class through PyTorch. An Error becomes its class in ferry.errors.
 [[noreturn]] void RethrowForPython();
 
 // For code that PyTorch calls, which would turn an Error into a RuntimeError.

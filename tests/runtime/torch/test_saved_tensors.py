@@ -65,6 +65,56 @@ def test_an_offloaded_activation_is_really_freed(device, x):
     loss.backward()
 
 
+def test_other_hooks_take_over_while_they_are_innermost(device, x):
+    rt, seen = runtime(device, 0), []
+    theirs = torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t, lambda t: t)
+    with rt.saved_tensors():
+        loss = chain(x, 1)
+        with theirs:
+            loss = loss + chain(x, 2)
+        loss = loss + chain(x, 4)
+    loss = loss + chain(x, 8)
+    assert len(seen) == 2
+    assert saved_stats(rt)["saves"] == 5
+
+
+def test_a_wrapped_unpack_hook_is_still_called(device, x):
+    hooks, calls = runtime(device, 0).saved_tensors(), []
+
+    def unpack(packed):
+        calls.append(packed)
+        return hooks.unpack_hook(packed)
+
+    mixed = torch.autograd.graph.saved_tensors_hooks(hooks.pack_hook, unpack)
+    assert_same_bits(gradient(x, chain, lambda: mixed), gradient(x, chain))
+    assert len(calls) == 6
+
+
+def test_a_save_shows_its_unpack_hook_and_data(device, x):
+    with runtime(device, 0).saved_tensors():
+        y = (x * 2).sin().sin()
+    raw = y.grad_fn._raw_saved_self
+    unpack, packed = raw.unpack_hook, raw.data
+    del y, raw
+    assert_same_bits([unpack(packed)], [(x * 2).sin().detach()])
+
+
+@pytest.mark.no_sim("Dynamo does not know sim")
+def test_compiled_autograd_unpacks_saves(device, x):
+    expected = gradient(x, chain)
+    with runtime(device, 0).saved_tensors():
+        loss = chain(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_same_bits([x.grad], expected)
+
+
+def test_anomaly_mode_still_names_the_forward_line(device, x):
+    with torch.autograd.set_detect_anomaly(True), runtime(device, 0).saved_tensors():
+        y = x.sin()
+    assert "y = x.sin()" in y.grad_fn.metadata["traceback_"][-1]
+
+
 def test_no_python_frame_runs_for_a_saved_tensor(device, x):
     frames = []
     with runtime(device, 0).saved_tensors(), torch.autograd.set_multithreading_enabled(False):

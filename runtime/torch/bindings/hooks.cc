@@ -1,0 +1,195 @@
+#include "ferry/runtime/torch/bindings/hooks.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <pybind11/pybind11.h>
+#include <torch/csrc/PyInterpreter.h>
+
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "ferry/runtime/torch/bindings/bridge.h"
+#include "ferry/runtime/torch/hook_supply.h"
+#include "ferry/runtime/torch/saving.h"
+#include "ferry/runtime/torch/storage_identities.h"
+#include "ferry/runtime/torch/streaming/python.h"
+
+namespace ferry::pytorch {
+namespace {
+
+constexpr char kSavedName[] = "ferry.Saved";
+constexpr char kHookName[] = "ferry.PackHook";
+
+// While torch.compile warms up or records a CUDA graph, the graph's outputs are
+// ordinary storages in its private pool. It follows each by a weak reference,
+// made from a Python object, so Python is asked only about such storages.
+bool MayBelongToGraph(const at::TensorBase& tensor) {
+  // The storage's owners count as one, and so does the reference made here.
+  if (StorageOf(tensor)->pyobj_slot()->load_pyobj() == nullptr ||
+      WeakStorageOf(tensor).weak_use_count() <= 2) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("ferry._saved_tensors.hooks")
+      .attr("is_building_graphs")(tensor.get_device())
+      .cast<bool>();
+}
+
+// One save, for callers with or without the GIL.
+class Packed {
+ public:
+  Packed(const PackHook& hook, const at::TensorBase& tensor) {
+    const Role role = RoleOf(*hook.saver, tensor);
+    const WithoutGil release(role == Role::kActivation ||
+                             role == Role::kUnmovable);
+    if (hook.recording != nullptr) hook.recording->AddResult(tensor, role);
+    saved_ = hook.saver->Pack(tensor, role);
+  }
+  Packed(const Packed&) = delete;
+  Packed& operator=(const Packed&) = delete;
+  ~Packed() {
+    const WithoutGil release(saved_->placed());
+    saved_.reset();
+  }
+
+  at::TensorBase Unpack() const {
+    const WithoutGil release(saved_->placed());
+    return saved_->Unpack();
+  }
+
+ private:
+  std::optional<Saved> saved_;
+};
+
+using PackedPtr = std::shared_ptr<const Packed>;
+
+template <typename T, const char* kName>
+T& Contents(PyObject* capsule) {
+  return *static_cast<T*>(PyCapsule_GetPointer(capsule, kName));
+}
+
+py::capsule ToCapsule(PackedPtr packed) {
+  return py::capsule(
+      new PackedPtr(std::move(packed)), kSavedName,
+      [](PyObject* self) { delete &Contents<PackedPtr, kSavedName>(self); });
+}
+
+PyObject* PackTensor(PyObject* self, PyObject* object) {
+  try {
+    const auto& hook = Contents<PackHook, kHookName>(self);
+    return ToCapsule(std::make_shared<Packed>(hook, Unpack(object)))
+        .release()
+        .ptr();
+  } catch (...) {
+    RaiseCurrentException();
+    return nullptr;
+  }
+}
+
+PyObject* UnpackTensor(PyObject* /*self*/, PyObject* packed) {
+  try {
+    if (PyCapsule_IsValid(packed, kSavedName) == 0) {
+      throw py::type_error("unpack_hook takes what pack_hook returned");
+    }
+    return ToPython(Contents<PackedPtr, kSavedName>(packed)->Unpack())
+        .release()
+        .ptr();
+  } catch (...) {
+    RaiseCurrentException();
+    return nullptr;
+  }
+}
+
+PyMethodDef pack_method = {"pack_hook", PackTensor, METH_O, nullptr};
+PyMethodDef unpack_method = {"unpack_hook", UnpackTensor, METH_O, nullptr};
+
+py::object MakeFunction(PyMethodDef& method, py::handle self) {
+  PyObject* function = PyCFunction_New(&method, self.ptr());
+  if (function == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
+}
+
+bool Calls(PyObject* function, PyCFunction target) {
+  return PyCFunction_CheckExact(function) != 0 &&
+         PyCFunction_GET_FUNCTION(function) == target;
+}
+
+// This thread's innermost hook, if the pair is Ferry's and is to run now.
+const PackHook* ActiveHook() {
+  const auto& state = at::SavedTensorDefaultHooks::get_tls_state();
+  if (state.stack.empty() || state.is_tracing) return nullptr;
+  const auto& [pack, unpack] = state.stack.top();
+  if (!Calls(unpack.ptr(&unpack.pyinterpreter()), UnpackTensor)) return nullptr;
+  return AsPackHook(pack.ptr(&pack.pyinterpreter()));
+}
+
+class DirectHooks final : public torch::autograd::SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override try {
+    packed_ = std::make_shared<Packed>(*ActiveHook(), tensor);
+  } catch (const std::exception&) {
+    RethrowForPython();
+  }
+
+  at::Tensor call_unpack_hook() override try {
+    return packed_->Unpack();
+  } catch (const std::exception&) {
+    RethrowForPython();
+  }
+
+  // Compiled autograd calls the unpack hook from Python.
+  std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>>
+  retrieve_unpack_hook_data() const override {
+    const py::gil_scoped_acquire gil;
+    const auto own = [](py::object object) {
+      return c10::SafePyObject(object.release().ptr(), getPyInterpreter());
+    };
+    return std::pair(own(MakeUnpackHook()), own(ToCapsule(packed_)));
+  }
+
+ private:
+  PackedPtr packed_;
+};
+
+}  // namespace
+
+py::object MakePackHook(PackHook hook) {
+  static std::once_flag once;
+  std::call_once(
+      once, SupplyHooks,
+      HookSupplier{.is_active = [] { return ActiveHook() != nullptr; },
+                   .make = MakeHooks<DirectHooks>});
+  const py::capsule state(new PackHook(std::move(hook)), kHookName,
+                          [](PyObject* capsule) {
+                            GilFreeDeleter<Delete<PackHook>>()(
+                                &Contents<PackHook, kHookName>(capsule));
+                          });
+  return MakeFunction(pack_method, state);
+}
+
+py::object MakeUnpackHook() {
+  // One object for good, because compiled autograd guards on its identity.
+  static const py::handle hook =
+      MakeFunction(unpack_method, py::none()).release();
+  return py::reinterpret_borrow<py::object>(hook);
+}
+
+const PackHook* AsPackHook(py::handle function) {
+  if (!Calls(function.ptr(), PackTensor)) return nullptr;
+  return &Contents<PackHook, kHookName>(PyCFunction_GET_SELF(function.ptr()));
+}
+
+Role RoleOf(const Saver& saver, const at::TensorBase& tensor) {
+  const Role role = saver.RoleOf(tensor);
+  if (role == Role::kResident || role == Role::kForeign) return role;
+  if (IsParameter(BaseOf(tensor))) return Role::kResident;
+  PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  if (object != nullptr && !IsExactlyTensor(object)) return Role::kForeign;
+  return role == Role::kActivation && MayBelongToGraph(tensor)
+             ? Role::kUnmovable
+             : role;
+}
+
+}  // namespace ferry::pytorch
