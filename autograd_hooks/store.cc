@@ -120,9 +120,9 @@ absl::Status Store::Save(Call& call, SavedView& view, const Source& source,
   stored.item = item;
   ++stored.handles;
   view.stored = &stored;
-  absl::Status status =
-      is_new ? SaveNew(call, stored, source, scope)
-             : SaveAgain(call, stored, source, scope.placement);
+  absl::Status status = is_new
+                            ? SaveNew(call, stored, source, scope)
+                            : SaveAgain(call, stored, source, scope.placement);
   StepProfile::Item& seen = learner_.tracker().item(item);
   if (seen.placement == Placement::kAuto) seen.placement = scope.placement;
   seen.span_offset = stored.span_offset;
