@@ -4,17 +4,16 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <fstream>
 #include <string>
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/launcher.h"
 
 namespace ferry {
 namespace {
@@ -55,22 +54,7 @@ size_t HostMemoryLimit(const std::string& root) {
   return limit;
 }
 
-size_t LocalRankCount() {
-  for (const char* name :
-       {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
-        "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"}) {
-    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-    if (value == nullptr) continue;
-    // Slurm writes lists such as "8(x2),4", whose first entry is the largest.
-    const absl::string_view text = value;
-    size_t count = 0;
-    if (absl::SimpleAtoi(text.substr(0, text.find_first_of("(,")), &count) &&
-        count > 0) {
-      return count;
-    }
-  }
-  return 1;
-}
+size_t LocalRankCount() { return internal::ReadLaunch().local_ranks; }
 
 size_t DefaultPinnedLimit() {
   return RoundDown(HostMemoryLimit() / 4 * 3 / LocalRankCount(), kMiB);

@@ -11,8 +11,7 @@ namespace ferry {
 // above it. `root` stands before the paths in /proc and /sys, for tests.
 size_t HostMemoryLimit(const std::string& root = "");
 
-// The number of ranks on this host, as torchrun, Open MPI, MPICH or Slurm has
-// put it in the environment; 1 if none has.
+// The number of ranks on this host, according to their launcher; 1 without one.
 size_t LocalRankCount();
 
 // The default of pinned_pool.limit: three quarters of HostMemoryLimit(), shared

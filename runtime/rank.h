@@ -8,7 +8,7 @@
 
 namespace ferry::internal {
 
-// The rank that torchrun, MPI or Slurm gave this process, if it has peers.
+// The rank that its launcher gave this process, if it has peers.
 std::optional<int> LauncherRank();
 
 // `path` with "{rank}" filled in, or else with ".rank<N>" before its extension
