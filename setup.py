@@ -2,7 +2,7 @@
 
 Environment variables:
     FERRY_LIBRARY      A libferry.so to package, in place of running Bazel.
-    FERRY_BAZEL_FLAGS  Bazel's flags. Unset: none, or --config=nocuda for a CPU-only PyTorch.
+    FERRY_BAZEL_FLAGS  Bazel's flags. Unset: those that build for the same cards as PyTorch.
     CXX, MAX_JOBS      The compiler, and how many copies of it run at once.
 """
 
@@ -11,6 +11,7 @@ import filecmp
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -61,15 +62,34 @@ def update(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def match_pytorch() -> list[str]:
+    """Chooses a toolkit, and returns Bazel's flags, for the drivers and cards of PyTorch."""
+    if not torch.version.cuda:
+        return ["--config=nocuda"]
+    major = torch.version.cuda.partition(".")[0]
+    toolkit = os.environ["CUDA_HOME"] = run("bash", "tools/scripts/cuda_toolkit", major).strip()
+    choose = runpy.run_path(str(ROOT / "runtime/torch/architectures.py"))["choose"]
+    # Unlike torch.cuda.get_arch_list(), this answers on a machine with no GPU.
+    cards = torch._C._cuda_getArchFlags() or ""
+    chosen = choose(cards, run(f"{toolkit}/bin/nvcc", "--list-gpu-code"))
+    if not chosen:
+        sys.exit(
+            f"ferry-torch: {toolkit} can build for none of PyTorch's cards ({cards}); "
+            f"point CUDA_HOME at a toolkit of CUDA {torch.version.cuda}"
+        )
+    return ["--//third_party:cuda_archs=" + ",".join(map(str, chosen))]
+
+
 def build_library() -> Path:
     if prebuilt := os.environ.get("FERRY_LIBRARY"):
         if not Path(prebuilt).is_file():
             sys.exit(f"ferry-torch: FERRY_LIBRARY is {prebuilt}, which is not a file")
         return Path(prebuilt).resolve()
-    flags = os.environ.get("FERRY_BAZEL_FLAGS", "" if torch.version.cuda else "--config=nocuda")
+    given = os.environ.get("FERRY_BAZEL_FLAGS")
+    flags = match_pytorch() if given is None else shlex.split(given)
     # pip may delete this folder next, so Bazel's server should not linger.
     bazel = ["tools/bazel", "--max_idle_secs=600"]
-    run("bash", *bazel, "build", *shlex.split(flags), "//runtime/c_api:libferry.so")
+    run("bash", *bazel, "build", *flags, "//runtime/c_api:libferry.so")
     return ROOT / "bazel-bin/runtime/c_api/libferry.so"
 
 

@@ -20,7 +20,8 @@ driver_cuda_major() {
   if [[ "$driver" =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then echo 12; else echo 13; fi
 }
 
-# Prints why the toolkit in folder $1 cannot build Ferry, or nothing if it can.
+# toolkit_problem FOLDER [MAJOR]: prints why that toolkit cannot build Ferry, or
+# nothing if it can. One with a higher major version than MAJOR cannot.
 toolkit_problem() {
   local header version
   version="$("$1/bin/nvcc" --version 2>/dev/null)" || version=""
@@ -33,6 +34,10 @@ toolkit_problem() {
     echo "is CUDA ${BASH_REMATCH[1]}.${BASH_REMATCH[2]}, older than 12.8"
     return
   fi
+  if [[ -n "${2:-}" ]] && ((BASH_REMATCH[1] > $2)); then
+    echo "is CUDA ${BASH_REMATCH[1]}, which needs a newer driver than CUDA $2"
+    return
+  fi
   for header in cuda_runtime.h cublas_v2.h nvtx3/nvToolsExt.h; do
     if [[ ! -e "$1/include/$header" && ! -e "$1/targets/x86_64-linux/include/$header" ]]; then
       echo "lacks $header"
@@ -41,8 +46,8 @@ toolkit_problem() {
   done
 }
 
-# find_cuda install|existing: prints the folder of a usable toolkit. With none,
-# `install` installs one and `existing` prints nothing.
+# find_cuda install|existing [MAJOR]: prints the folder of a usable toolkit. With
+# none, `install` installs one and `existing` prints nothing.
 find_cuda() {
   local root="${CUDA_HOME:-${CUDA_PATH:-}}" problem
   if [[ -n "$root" ]]; then
@@ -58,7 +63,7 @@ find_cuda() {
   if has nvcc; then candidates+=("$(dirname "$(dirname "$(readlink -f "$(type -P nvcc)")")")"); fi
   candidates+=("${FERRY_SYSTEM_CUDA:-/usr/local/cuda}")
   for root in "${candidates[@]}"; do
-    problem="$(toolkit_problem "$root")"
+    problem="$(toolkit_problem "$root" "${2:-}")"
     if [[ -z "$problem" ]]; then
       echo "$root"
       return
@@ -67,7 +72,7 @@ find_cuda() {
   done
 
   local spec=(cuda "$ferry_root/third_party/cuda_environment.yml" cuda-version=13.0)
-  [[ "$(driver_cuda_major)" == 13 ]] || spec[2]=cuda-version=12.9
+  [[ "$(driver_cuda_major)" == 13 && "${2:-}" != 12 ]] || spec[2]=cuda-version=12.9
   root="$(environment_prefix "${spec[@]}")"
   if [[ -e "$root/.complete" ]]; then
     echo "$root"

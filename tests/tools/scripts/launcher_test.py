@@ -219,6 +219,17 @@ class LauncherTest(unittest.TestCase):
             self.assertIn("older than 12.8", self.messages)
             self.assertRegex(self.installs()[-1], f"{self.cuda_home} .* cuda-version={version}$")
 
+    def test_the_package_gets_a_toolkit_no_newer_than_pytorchs(self):
+        def toolkit(major, **env):
+            command = [self.checkout / "tools/scripts/cuda_toolkit", major]
+            return subprocess.check_output(command, env=self.env | env, text=True).strip()
+
+        system = str(self.home / "cuda")
+        self.assertEqual(toolkit("13"), system)
+        self.assertEqual(toolkit("12", CUDA_HOME=system), system)
+        installed = toolkit("12")
+        self.assertRegex(self.installs()[-1], f"{installed} .* cuda-version=12.9$")
+
     def test_installs_no_cuda_unless_it_is_needed(self):
         shutil.rmtree(self.home / "cuda")
         self.launch("query", "//...")
