@@ -360,6 +360,7 @@ absl::StatusOr<BatchUploader::Upload> BatchUploader::Start(
     absl::Span<const Part> parts, Stream& stream,
     absl::Span<Stream* const> writers, nanoseconds timeout) {
   State& state = *state_;
+  FERRY_RETURN_IF_ERROR(state.engine->device().CheckStream(stream));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("uploading a batch"));
   const HostScope scope(state.engine->host_clock(), HostWork::kBatches);
   const TraceRange range(state.engine->trace(), "start a batch");

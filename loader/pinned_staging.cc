@@ -304,6 +304,7 @@ absl::StatusOr<Batch> PinnedStaging::Submit(
   }
   const HostScope scope(state.engine->host_clock(), HostWork::kBatches);
   const TraceRange range(state.engine->trace(), "submit a batch");
+  FERRY_RETURN_IF_ERROR(state_->engine->device().CheckStream(consumer));
   FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
   absl::StatusOr<Batch> batch = internal::Deliver(*state.engine, state.schema,
                                                   slot.fields_, consumer, into);
@@ -321,6 +322,7 @@ absl::StatusOr<Batch> PinnedStaging::Upload(
     absl::Span<const HostField> fields, Stream& consumer,
     absl::Span<const Destination> into) {
   // Before Acquire, which might wait for work that a capture holds up.
+  FERRY_RETURN_IF_ERROR(state_->engine->device().CheckStream(consumer));
   FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
   const HostScope scope(state_->engine->host_clock(), HostWork::kBatches);
   const BatchSchema& schema = *state_->schema;

@@ -150,6 +150,7 @@ class TokenLoader::Impl {
   absl::StatusOr<TokenBatch> Next(Stream& consumer,
                                   absl::Span<const Destination> into) {
     FERRY_RETURN_IF_ERROR(device().health());
+    FERRY_RETURN_IF_ERROR(device().CheckStream(consumer));
     FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("taking a loader's batch"));
     const HostScope scope(engine_.host_clock(), HostWork::kBatches);
     const TraceRange range(engine_.trace(), "next batch");

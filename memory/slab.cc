@@ -20,6 +20,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
+#include "ferry/memory/base/progress.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
@@ -60,22 +61,24 @@ struct Toucher {
          (begin = job.next.fetch_add(kHugePage)) < job.size;) {
       const size_t end = std::min(begin + kHugePage, job.size);
       for (size_t i = begin; i < end; i += page) job.data[i] = std::byte{0};
+      job.progress.Advance(end - begin);
     }
     return nullptr;
   }
 
   volatile std::byte* data;
   size_t size;
+  Progress& progress;
   std::atomic<size_t> next{0};
 };
 
-void Touch(std::byte* data, size_t size) {
+void Touch(std::byte* data, size_t size, Progress& progress) {
   cpu_set_t cpus;
   const size_t cores =
       sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
   const size_t wanted =
       std::min({cores, kMaxTouchThreads, size / (2 * kHugePage)});
-  Toucher job{data, size};
+  Toucher job{data, size, progress};
   // Unlike std::thread, pthread_create can fail without an exception; the
   // threads that did start then do the rest.
   std::vector<pthread_t> threads;
@@ -87,10 +90,23 @@ void Touch(std::byte* data, size_t size) {
   for (const pthread_t thread : threads) pthread_join(thread, nullptr);
 }
 
+absl::Status CannotPin(const absl::Status& status, size_t size) {
+  return Annotate(status, absl::StrCat("cannot pin ", FormatBytes(size)));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Slab>> Slab::Create(
     std::shared_ptr<Device> device, size_t size, bool inherited) {
+  Progress progress("pinning host memory", size, /*passes=*/2);
+  if (!device->CanPin()) {
+    const absl::StatusOr<void*> data = device->AllocatePinned(size);
+    if (!data.ok()) return CannotPin(data.status(), size);
+    progress.Advance(2 * size);
+    return std::unique_ptr<Slab>(new Slab(std::move(device),
+                                          static_cast<std::byte*>(*data), size,
+                                          /*inherited=*/true));
+  }
   // A fork copies every private page that is pinned, or on old kernels moves it
   // away from under the device. So the child shares a slab or does not get it.
   // The `host` back end pins nothing.
@@ -105,12 +121,15 @@ absl::StatusOr<std::unique_ptr<Slab>> Slab::Create(
   if (device->kind() == DeviceKind::kCuda) {
     madvise(data, size, MADV_HUGEPAGE);
     PreferNode(data, size, device->numa_node());
-    Touch(data, size);
+    Touch(data, size, progress);
+  } else {
+    progress.Advance(size);
   }
   if (const absl::Status status = device->Pin(data, size); !status.ok()) {
     munmap(data, size);
-    return Annotate(status, absl::StrCat("cannot pin ", FormatBytes(size)));
+    return CannotPin(status, size);
   }
+  progress.Advance(size);
   return std::unique_ptr<Slab>(
       new Slab(std::move(device), data, size, inherited || !pins));
 }
@@ -118,6 +137,10 @@ absl::StatusOr<std::unique_ptr<Slab>> Slab::Create(
 Slab::~Slab() {
   // In a forked child the range may by now be another mapping.
   if (device_->InForkedChild()) return;
+  if (!device_->CanPin()) {
+    device_->Fail(device_->FreePinned(data_));
+    return;
+  }
   device_->Fail(device_->Unpin(data_, size_));
   munmap(data_, size_);
 }

@@ -12,7 +12,8 @@
 namespace ferry::internal {
 
 // One mapping of pinned host memory. Faulting in huge pages on many threads and
-// then registering them is several times as fast as cudaHostAlloc.
+// then registering them is several times as fast as cudaHostAlloc, which is
+// used only where the GPU cannot address registered memory.
 class Slab {
  public:
   // A forked child can read a slab only if it is `inherited`. Such a slab is

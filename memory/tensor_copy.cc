@@ -62,6 +62,7 @@ absl::StatusOr<Tensor> ByteRange(const Tensor& dense, size_t offset,
 
 absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
                                            Stream& stream) {
+  FERRY_RETURN_IF_ERROR(device().CheckStream(stream));
   const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   FERRY_RETURN_IF_ERROR(CheckCopy(dst, src));
   if (dst.numel() == 0) return Fence();
@@ -119,6 +120,7 @@ absl::StatusOr<Fence> TransferEngine::Copy(const Tensor& dst, const Tensor& src,
 
 absl::Status TransferEngine::CopyFromHost(const Tensor& dst, const void* src,
                                           size_t size, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(device().CheckStream(stream));
   const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   FERRY_RETURN_IF_ERROR(CheckHostSize(dst, size));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a copy from the host"));
@@ -155,6 +157,7 @@ absl::Status TransferEngine::CopyFromHost(const Tensor& dst, const void* src,
 
 absl::Status TransferEngine::CopyToHost(void* dst, size_t size,
                                         const Tensor& src, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(device().CheckStream(stream));
   const internal::HostScope scope(host_clock(), internal::HostWork::kCopies);
   FERRY_RETURN_IF_ERROR(CheckHostSize(src, size));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a copy to the host"));

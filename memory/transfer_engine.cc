@@ -244,6 +244,7 @@ absl::Status TransferEngine::Plain(const CopyRegion& region, Stream& stream) {
   if (trace() != nullptr) {
     return InStream({region}, stream, "plain copy", launch).status();
   }
+  FERRY_RETURN_IF_ERROR(device().CheckStream(stream));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a transfer"));
   RawCopies copies;
   FERRY_RETURN_IF_ERROR(Resolve(device(), {region}, copies));
@@ -260,6 +261,7 @@ absl::Status TransferEngine::Plain(const CopyRegion& region, Stream& stream) {
 absl::StatusOr<Fence> TransferEngine::InStream(
     absl::Span<const CopyRegion> regions, Stream& stream, const char* track,
     absl::FunctionRef<absl::Status(absl::Span<const RawCopy>)> launch) {
+  FERRY_RETURN_IF_ERROR(device().CheckStream(stream));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("a transfer"));
   RawCopies copies;
   FERRY_RETURN_IF_ERROR(Resolve(device(), regions, copies));

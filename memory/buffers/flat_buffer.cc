@@ -28,6 +28,7 @@ absl::StatusOr<Tensor> Slice(const Tensor& data, size_t start,
 absl::StatusOr<FlatBuffer> FlatBuffer::Create(
     TransferEngine& engine, DType dtype, absl::Span<const ParamSpec> params,
     const BucketOptions& options, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(engine.device().CheckStream(stream));
   FlatBuffer flat;
   flat.options_ = options;
   FERRY_ASSIGN_OR_RETURN(flat.layout_, BucketLayout::Plan(params, options));
@@ -71,6 +72,7 @@ absl::StatusOr<Tensor> FlatBuffer::Shard(size_t bucket, size_t rank) const {
 absl::Status FlatBuffer::Zero(Stream& stream) const {
   if (data_.numel() == 0) return absl::OkStatus();
   const Storage& storage = data_.storage();
+  FERRY_RETURN_IF_ERROR(storage.device()->CheckStream(stream));
   FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
   if (!capturing) {
     FERRY_ASSIGN_OR_RETURN(FenceSet uses, storage.RecordedUses());

@@ -89,6 +89,7 @@ GlobalMemoryBuffer::~GlobalMemoryBuffer() = default;
 absl::StatusOr<Tensor> GlobalMemoryBuffer::GetTensor(
     absl::Span<const int64_t> shape, DType dtype, absl::string_view name,
     Stream& stream) {
+  FERRY_RETURN_IF_ERROR(state_->engine->device().CheckStream(stream));
   FERRY_ASSIGN_OR_RETURN(Layout layout, Layout::Contiguous(dtype, shape));
   if (layout.numel() == 0) {
     FERRY_ASSIGN_OR_RETURN(Storage none,

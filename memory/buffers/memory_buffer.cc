@@ -104,6 +104,7 @@ struct MemoryBuffer::State {
 
 absl::StatusOr<MemoryBuffer::State::Claim> MemoryBuffer::State::Take(
     absl::Span<const int64_t> shape, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(engine->device().CheckStream(stream));
   absl::StatusOr<Layout> layout = Layout::Contiguous(options.dtype, shape);
   if (!layout.ok()) return Annotate(layout.status(), epoch->label);
   const size_t size = layout->nbytes();
@@ -193,6 +194,7 @@ absl::StatusOr<size_t> MemoryBuffer::SizeInBytes(const Options& options) {
 
 absl::StatusOr<std::unique_ptr<MemoryBuffer>> MemoryBuffer::Create(
     TransferEngine& engine, const Options& options, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(engine.device().CheckStream(stream));
   FERRY_ASSIGN_OR_RETURN(const size_t size, SizeInBytes(options));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("creating a memory buffer"));
   const size_t slack =

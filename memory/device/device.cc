@@ -1,11 +1,14 @@
 #include "ferry/memory/device/device.h"
 
 #include <atomic>
+#include <cstddef>
 #include <functional>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/mutex.h"
 
@@ -14,6 +17,24 @@ namespace ferry {
 absl::Status Device::NoteHostAccess(absl::string_view /*name*/,
                                     const Access& /*access*/) {
   return absl::OkStatus();
+}
+
+absl::StatusOr<void*> Device::AllocatePinned(size_t /*size*/) {
+  return absl::UnimplementedError(name() + " has no driver; use Pin");
+}
+
+absl::Status Device::FreePinned(void* /*data*/) {
+  return absl::UnimplementedError(name() + " has no driver; use Unpin");
+}
+
+absl::Status Device::CompareGpus(const Device& other,
+                                 absl::string_view what) const {
+  if (other.kind() == kind() && other.ordinal() == ordinal()) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " is on ", other.name(), ", not on ", name(),
+                   "; use one runtime for each GPU"));
 }
 
 absl::Status Device::StickyError() const {

@@ -103,6 +103,17 @@ class Device : public std::enable_shared_from_this<Device> {
   // Undoes Pin. No queued work may still use the memory. Stalls the device.
   virtual absl::Status Unpin(void* data, size_t size) = 0;
 
+  // False where the GPU sees registered memory at another address, as on WSL2.
+  // Pin then fails, and pinned memory has to come from AllocatePinned.
+  virtual bool CanPin() const { return true; }
+
+  // `size` > 0 bytes from the driver, page-locked and mapped as by Pin, which
+  // is faster. Only the `cuda` back end has them.
+  virtual absl::StatusOr<void*> AllocatePinned(size_t size);
+
+  // No queued work may still use the memory. Stalls the device.
+  virtual absl::Status FreePinned(void* data);
+
   // The `host` back end reports memory that it has not seen as kPageable, but
   // can copy from and to it.
   virtual absl::StatusOr<MemorySpace> SpaceOf(const void* data) const = 0;
@@ -122,6 +133,15 @@ class Device : public std::enable_shared_from_this<Device> {
   // Whether the wait written at `site` is to be left out. Only `sim` ever says
   // yes, to show that a test notices.
   virtual bool OmitsWaitAt(const CallSite& /*site*/) const { return false; }
+
+  // kInvalidArgument unless `other` is the same GPU. `what` is something of
+  // `other`'s that was given to this device, such as "the stream".
+  absl::Status CheckSameGpu(const Device& other, absl::string_view what) const {
+    return &other == this ? absl::OkStatus() : CompareGpus(other, what);
+  }
+  absl::Status CheckStream(const Stream& stream) const {
+    return CheckSameGpu(stream.device(), "the stream");
+  }
 
   // OK, or the first sticky error. Once there is one, or in a forked child,
   // every call that queues or waits fails with it.
@@ -146,6 +166,7 @@ class Device : public std::enable_shared_from_this<Device> {
   Device() = default;
 
  private:
+  absl::Status CompareGpus(const Device& other, absl::string_view what) const;
   absl::Status StickyError() const;
 
   ForkDetector fork_;

@@ -16,6 +16,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_source.h"
+#include "ferry/memory/base/progress.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/pinned_pool.h"
 #include "ferry/memory/residency/parallel_pieces.h"
@@ -142,7 +143,8 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& folder) {
 }
 
 // Reads the shard's entries into `tensors`.
-absl::Status ReadData(const Shard& shard, const NamedTensor* tensors) {
+absl::Status ReadData(const Shard& shard, const NamedTensor* tensors,
+                      internal::Progress& progress) {
   FERRY_ASSIGN_OR_RETURN(const auto file, ByteSource::OpenFile(shard.path));
   const std::vector<SafetensorsHeader::Entry>& entries = shard.header.entries;
   std::vector<size_t> sizes;
@@ -150,8 +152,10 @@ absl::Status ReadData(const Shard& shard, const NamedTensor* tensors) {
   for (const auto& entry : entries) sizes.push_back(entry.layout.nbytes());
   return internal::ForEachPiece(
       sizes, [&](size_t i, size_t offset, size_t size) {
-        return file->Read(entries[i].file_offset + offset, size,
-                          tensors[i].tensor.data() + offset);
+        FERRY_RETURN_IF_ERROR(file->Read(entries[i].file_offset + offset, size,
+                                         tensors[i].tensor.data() + offset));
+        progress.Advance(size);
+        return absl::OkStatus();
       });
 }
 
@@ -175,6 +179,14 @@ absl::StatusOr<Checkpoint> LoadSafetensors(PinnedPool& pool,
     FERRY_ASSIGN_OR_RETURN(shards.emplace_back(), ReadShard(found));
   }
 
+  size_t bytes = 0;
+  for (const Shard& shard : shards) {
+    for (const auto& entry : shard.header.entries) {
+      bytes += entry.layout.nbytes();
+    }
+  }
+  // One pass pins the memory, and one fills it.
+  internal::Progress progress("loading a checkpoint", bytes, /*passes=*/2);
   Checkpoint checkpoint;
   for (Shard& shard : shards) {
     const size_t first = checkpoint.tensors.size();
@@ -182,11 +194,13 @@ absl::StatusOr<Checkpoint> LoadSafetensors(PinnedPool& pool,
       absl::StatusOr<Tensor> tensor =
           pool.AllocateTensor(entry.layout.dtype(), entry.layout.shape());
       if (!tensor.ok()) return Annotate(tensor.status(), shard.path);
+      progress.Advance(tensor->nbytes());
       checkpoint.tensors.push_back({entry.name, *std::move(tensor)});
       checkpoint.dtypes.push_back(entry.dtype);
     }
-    FERRY_RETURN_IF_ERROR(Annotate(
-        ReadData(shard, checkpoint.tensors.data() + first), shard.path));
+    FERRY_RETURN_IF_ERROR(
+        Annotate(ReadData(shard, checkpoint.tensors.data() + first, progress),
+                 shard.path));
     checkpoint.metadata.merge(shard.header.metadata);
   }
   return checkpoint;

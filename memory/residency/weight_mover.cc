@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/memory/base/host_clock.h"
+#include "ferry/memory/base/progress.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/parallel_pieces.h"
@@ -35,8 +36,22 @@ absl::StatusOr<PreparedMove> PreparedMove::Prepare(TransferEngine& engine,
                                                    bool blocking) {
   const HostScope scope(engine.host_clock(), HostWork::kWeights);
   assert(stream != nullptr || space == MemorySpace::kPinned);
+  // Only pinning is start-up work. Other moves may be part of every step.
+  const auto bytes_to_pin = [&](const Storage& source) {
+    return space == MemorySpace::kPinned &&
+                   source.space() == MemorySpace::kPageable
+               ? source.size()
+               : 0;
+  };
+  size_t bytes = 0;
+  for (const auto& home : homes) bytes += bytes_to_pin(home->storage);
+  Progress progress("pinning weights", bytes, /*passes=*/2);
   PreparedMove move(engine, space);
   for (const auto& home : homes) {
+    if (home->storage.space() == MemorySpace::kDevice) {
+      FERRY_RETURN_IF_ERROR(
+          engine.device().CheckSameGpu(*home->storage.device(), "a weight"));
+    }
     if (home->storage.space() == space) {
       // It may still be on its way there.
       move.after_.Add(home->ready);
@@ -44,6 +59,7 @@ absl::StatusOr<PreparedMove> PreparedMove::Prepare(TransferEngine& engine,
     }
     FERRY_ASSIGN_OR_RETURN(Storage target,
                            move.AllocateFor(home->storage, stream));
+    progress.Advance(bytes_to_pin(home->storage));
     move.items_.push_back({home, std::move(target)});
     FERRY_ASSIGN_OR_RETURN(const FenceSet uses, UsesOf(*home));
     move.after_.Merge(uses);
@@ -55,7 +71,7 @@ absl::StatusOr<PreparedMove> PreparedMove::Prepare(TransferEngine& engine,
       FERRY_RETURN_IF_ERROR(move.done_.Synchronize());
     }
   }
-  FERRY_RETURN_IF_ERROR(move.CopyOnHost());
+  FERRY_RETURN_IF_ERROR(move.CopyOnHost(progress));
   return move;
 }
 
@@ -106,7 +122,7 @@ absl::Status PreparedMove::CopyOverLink(Stream& stream) {
   return engine_->TimedWaitFor(stream, done_, "wait: weights");
 }
 
-absl::Status PreparedMove::CopyOnHost() const {
+absl::Status PreparedMove::CopyOnHost(Progress& progress) const {
   if (space_ == MemorySpace::kDevice) return absl::OkStatus();
   std::vector<size_t> sizes;
   for (const Item& item : items_) {
@@ -120,6 +136,7 @@ absl::Status PreparedMove::CopyOnHost() const {
   return ForEachPiece(sizes, [&](size_t i, size_t offset, size_t size) {
     std::memcpy(items_[i].target.data() + offset,
                 items_[i].home->storage.data() + offset, size);
+    progress.Advance(size);
     return absl::OkStatus();
   });
 }

@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/memory/base/mutex.h"
+#include "ferry/memory/base/progress.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/residency/weight_table.h"
 #include "ferry/memory/storage.h"
@@ -41,7 +42,7 @@ class PreparedMove {
 
   absl::StatusOr<Storage> AllocateFor(const Storage& source, Stream* stream);
   absl::Status CopyOverLink(Stream& stream);
-  absl::Status CopyOnHost() const;
+  absl::Status CopyOnHost(Progress& progress) const;
 
   TransferEngine* engine_;
   MemorySpace space_;

@@ -285,6 +285,7 @@ void WeightStreamer::State::GiveBack(bool intact) {
 absl::StatusOr<std::unique_ptr<WeightStreamer>> WeightStreamer::Create(
     WeightTree& tree, absl::Span<const WeightGroup> groups,
     const Options& options, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(tree.table_->engine->device().CheckStream(stream));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("weight streaming"));
   auto state = std::make_unique<State>();
   state->table = tree.table_;
@@ -332,6 +333,7 @@ WeightStreamer::~WeightStreamer() {
 }
 
 absl::Status WeightStreamer::Acquire(size_t group, Pass pass, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(state_->engine->device().CheckStream(stream));
   State& state = *state_;
   const internal::HostScope scope(state.engine->host_clock(),
                                   internal::HostWork::kWeights);
@@ -398,6 +400,7 @@ absl::Status WeightStreamer::MarkChanged(absl::string_view name) {
 }
 
 absl::Status WeightStreamer::Release(size_t group, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(state_->engine->device().CheckStream(stream));
   State& state = *state_;
   const internal::HostScope scope(state.engine->host_clock(),
                                   internal::HostWork::kWeights);

@@ -299,6 +299,7 @@ absl::Status WeightTree::Free(absl::string_view path) {
 
 absl::Status WeightTree::Move(absl::string_view path, MemorySpace space,
                               Stream& stream, const MoveOptions& options) {
+  FERRY_RETURN_IF_ERROR(table_->engine->device().CheckStream(stream));
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("moving weights"));
   const internal::MutexLock lock(&table_->mutex);
   FERRY_ASSIGN_OR_RETURN(const WeightHomes homes, HomesUnder(*table_, path));

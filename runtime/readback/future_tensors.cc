@@ -140,6 +140,7 @@ absl::StatusOr<Fence> Snapshot(TransferEngine& engine,
 
 absl::StatusOr<FutureTensors> FutureTensors::DeviceToHost(
     TransferEngine& engine, NamedValues values, Stream& stream) {
+  FERRY_RETURN_IF_ERROR(engine.device().CheckStream(stream));
   const internal::HostScope scope(engine.host_clock(),
                                   internal::HostWork::kReadback);
   FERRY_RETURN_IF_ERROR(stream.RefuseCapture("reading tensors back"));

@@ -30,6 +30,9 @@ namespace {
 
 using internal::CudaStream;
 
+// A driver runs every toolkit of its major version of CUDA.
+constexpr int kOldestDriver = CUDART_VERSION < 13000 ? 525 : 580;
+
 int ReadNumaNode(const cudaDeviceProp& gpu) {
   std::ifstream file(
       absl::StrFormat("/sys/bus/pci/devices/%04x:%02x:%02x.0/numa_node",
@@ -52,7 +55,8 @@ class CudaDevice final : public Device {
         name_(absl::StrFormat("cuda:%d (%s)", ordinal, gpu.name)),
         numa_node_(ReadNumaNode(gpu)),
         total_bytes_(gpu.totalGlobalMem),
-        maps_at_same_address_(gpu.canUseHostPointerForRegisteredMem != 0) {}
+        can_pin_(gpu.hostRegisterSupported != 0 &&
+                 gpu.canUseHostPointerForRegisteredMem != 0) {}
 
   ~CudaDevice() override {
     if (InForkedChild()) return;
@@ -64,11 +68,10 @@ class CudaDevice final : public Device {
     }
   }
 
-  absl::Status Start() {
+  absl::Status Start(const cudaDeviceProp& gpu) {
     const DriverScope scope(ordinal_);
     FERRY_RETURN_IF_ERROR(Check(scope.current.error(), "cudaSetDevice"));
-    FERRY_RETURN_IF_ERROR(
-        Check(internal::LoadCopyKernels(), "loading Ferry's kernels"));
+    FERRY_RETURN_IF_ERROR(LoadKernels(gpu));
     int lowest = 0;
     FERRY_RETURN_IF_ERROR(
         Check(cudaDeviceGetStreamPriorityRange(&lowest, &highest_priority_),
@@ -205,11 +208,11 @@ class CudaDevice final : public Device {
     if (data == nullptr || size == 0) {
       return absl::InvalidArgumentError("cannot pin an empty range");
     }
-    if (!maps_at_same_address_) {
+    if (!can_pin_) {
       return absl::FailedPreconditionError(absl::StrCat(
           name_,
-          " cannot address pinned memory by its host address, which "
-          "Ferry needs; that takes a native 64-bit Linux driver"));
+          " cannot use registered memory at its host address, as is usual on "
+          "WSL2; take the memory from the pinned pool or AllocatePinned"));
     }
     const DriverScope scope(ordinal_);
     FERRY_RETURN_IF_ERROR(Check(
@@ -221,16 +224,27 @@ class CudaDevice final : public Device {
   }
 
   absl::Status Unpin(void* data, size_t /*size*/) override {
-    if (InForkedChild()) return health();
-    const DriverScope scope(ordinal_);
-    // Waits on a failed device return early, so work may still be running.
-    if (!health().ok() && cudaDeviceSynchronize() != cudaSuccess) {
-      cudaGetLastError();
+    return ReleasePinned(cudaHostUnregister, "cudaHostUnregister", data);
+  }
+
+  bool CanPin() const override { return can_pin_; }
+
+  absl::StatusOr<void*> AllocatePinned(size_t size) override {
+    FERRY_RETURN_IF_ERROR(health());
+    if (size == 0) {
+      return absl::InvalidArgumentError("a pinned allocation cannot be empty");
     }
-    FERRY_RETURN_IF_ERROR(
-        Check(cudaHostUnregister(data), "cudaHostUnregister"));
-    ++synchronizations_;
-    return health();
+    const DriverScope scope(ordinal_);
+    void* data = nullptr;
+    FERRY_RETURN_IF_ERROR(Check(
+        cudaHostAlloc(&data, size, cudaHostAllocPortable | cudaHostAllocMapped),
+        "cudaHostAlloc"));
+    ++driver_allocations_;
+    return data;
+  }
+
+  absl::Status FreePinned(void* data) override {
+    return ReleasePinned(cudaFreeHost, "cudaFreeHost", data);
   }
 
   absl::StatusOr<MemorySpace> SpaceOf(const void* data) const override {
@@ -289,15 +303,57 @@ class CudaDevice final : public Device {
     return CudaStatus(const_cast<CudaDevice&>(*this), error, what);
   }
 
+  // All kernels are built for the same cards, so the copy kernels stand for
+  // all.
+  absl::Status LoadKernels(const cudaDeviceProp& gpu) const {
+    switch (const cudaError_t error = internal::LoadCopyKernels()) {
+      case cudaErrorInvalidDeviceFunction:
+      case cudaErrorJitCompilationDisabled:
+      case cudaErrorJitCompilerNotFound:
+      case cudaErrorNoKernelImageForDevice:
+      case cudaErrorUnsupportedPtxVersion:
+        cudaGetLastError();
+        return absl::FailedPreconditionError(absl::StrFormat(
+            "this build of Ferry has no kernel for %s, of compute capability "
+            "%d.%d (%s); build it with --//third_party:cuda_archs=%d%d, which "
+            "pip takes from FERRY_BAZEL_FLAGS",
+            name_, gpu.major, gpu.minor, cudaGetErrorName(error), gpu.major,
+            gpu.minor));
+      default:
+        return Check(error, "loading Ferry's kernels");
+    }
+  }
+
+  absl::Status ReleasePinned(cudaError_t (*release)(void*), const char* what,
+                             void* data) {
+    if (InForkedChild()) return health();
+    const DriverScope scope(ordinal_);
+    // Waits on a failed device return early, so work may still be running.
+    if (!health().ok() && cudaDeviceSynchronize() != cudaSuccess) {
+      cudaGetLastError();
+    }
+    FERRY_RETURN_IF_ERROR(Check(release(data), what));
+    ++synchronizations_;
+    return health();
+  }
+
   absl::Status CheckOwner(Stream& stream) const {
     // cudaStreamGetDevice is not allowed under graph capture.
     FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
     if (capturing) return absl::OkStatus();
     const DriverScope scope(ordinal_);
     int owner = 0;
-    FERRY_RETURN_IF_ERROR(
-        Check(cudaStreamGetDevice(NativeStream(stream), &owner),
-              "cudaStreamGetDevice"));
+    const cudaError_t error = cudaStreamGetDevice(NativeStream(stream), &owner);
+    if (error == cudaErrorCallRequiresNewerDriver) {
+      // Drivers before 570. No event can be recorded on another GPU's stream.
+      cudaGetLastError();
+      const absl::Status recorded = stream.Record().status();
+      if (!absl::IsInvalidArgument(recorded)) return recorded;
+      return absl::InvalidArgumentError(
+          absl::StrCat("the stream does not belong to ", name_,
+                       "; use one runtime for each GPU"));
+    }
+    FERRY_RETURN_IF_ERROR(Check(error, "cudaStreamGetDevice"));
     if (owner == ordinal_) return absl::OkStatus();
     return absl::InvalidArgumentError(
         absl::StrCat("the stream belongs to cuda:", owner, ", not to ", name_,
@@ -350,7 +406,7 @@ class CudaDevice final : public Device {
   const std::string name_;
   const int numa_node_;
   const size_t total_bytes_;
-  const bool maps_at_same_address_;
+  const bool can_pin_;
   int highest_priority_ = 0;
   cudaMemPool_t pool_ = nullptr;
   internal::CudaEventPools events_;
@@ -379,9 +435,9 @@ absl::StatusOr<int> CudaDeviceCount() {
     }
     return absl::FailedPreconditionError(absl::StrFormat(
         "the NVIDIA driver supports CUDA %d.%d, but this program was built "
-        "with CUDA %d.%d; update the driver, or use the host device",
+        "with CUDA %d.%d; install driver %d or newer, or use the host device",
         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
-        CUDART_VERSION % 1000 / 10));
+        CUDART_VERSION % 1000 / 10, kOldestDriver));
   }
   if (error == cudaErrorNoDevice || (status.ok() && count == 0)) {
     return absl::NotFoundError(
@@ -402,7 +458,7 @@ absl::StatusOr<std::shared_ptr<Device>> CreateCudaDevice(int ordinal) {
   FERRY_RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&gpu, ordinal),
                                    "cudaGetDeviceProperties"));
   auto device = std::make_shared<CudaDevice>(ordinal, gpu);
-  FERRY_RETURN_IF_ERROR(device->Start());
+  FERRY_RETURN_IF_ERROR(device->Start(gpu));
   return device;
 }
 

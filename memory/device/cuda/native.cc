@@ -134,13 +134,16 @@ ScopedCudaDevice::ScopedCudaDevice(int ordinal) {
   if (ordinal == 0 && HasOneGpu()) return;
   int current = 0;
   error_ = cudaGetDevice(&current);
-  if (error_ != cudaSuccess || current == ordinal) return;
+  if (error_ != cudaSuccess) return;
   const ContextCalls& calls = Contexts();
   if (calls.get_current == nullptr || calls.set_current == nullptr ||
       calls.get_current(&previous_context_) != 0) {
     error_ = cudaErrorInitializationError;
     return;
   }
+  // With no context, `current` is only the runtime's last choice. The next call
+  // would bind that GPU's context, and every other library would then use it.
+  if (current == ordinal && previous_context_ != nullptr) return;
   error_ = cudaSetDevice(ordinal);
   switched_ = error_ == cudaSuccess;
 }

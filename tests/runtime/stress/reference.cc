@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
+#include "ferry/tests/support/status_matchers.h"
 #include "ferry/tests/support/tensors.h"
 
 namespace ferry::testing {
@@ -69,21 +70,22 @@ Value Reference::Corpus() {
 }
 
 Reference::Reference(std::shared_ptr<Device> device)
-    : device_(std::move(device)),
-      source_(Corpus().data()),
-      source_size_(kCorpusBytes) {
+    : device_(std::move(device)), source_(Corpus().data()) {
   if (device_->kind() == DeviceKind::kCuda) {
-    pinned_.resize(kCorpusBytes + kSnapshotBytes);
-    std::ranges::copy(Corpus(), pinned_.begin());
-    source_ = pinned_.data();
-    source_size_ = pinned_.size();
+    source_ = pinned_ = static_cast<uint8_t*>(
+        ValueOrDie(device_->AllocatePinned(kCorpusBytes + kSnapshotBytes)));
+    std::ranges::copy(Corpus(), pinned_);
+  } else {
+    device_->Fail(device_->Pin(const_cast<uint8_t*>(source_), kCorpusBytes));
   }
-  device_->Fail(device_->Pin(const_cast<uint8_t*>(source_), source_size_));
 }
 
 Reference::~Reference() {
   device_->Fail(device_->SynchronizeAll());
-  device_->Fail(device_->Unpin(const_cast<uint8_t*>(source_), source_size_));
+  device_->Fail(
+      pinned_ != nullptr
+          ? device_->FreePinned(pinned_)
+          : device_->Unpin(const_cast<uint8_t*>(source_), kCorpusBytes));
 }
 
 Value Reference::Keep(const void* data, size_t size) {
@@ -105,7 +107,7 @@ absl::Status Reference::Expect(const char* what, const Tensor& tensor,
                                             " bytes, not ", value.size()));
   }
   const void* data = tensor.data();
-  if (pinned_.empty()) {
+  if (pinned_ == nullptr) {
     return stream.LaunchHostKernel(what, {Access::Read(data, value.size())},
                                    [=, this] { Compare(what, data, value); });
   }
@@ -115,7 +117,7 @@ absl::Status Reference::Expect(const char* what, const Tensor& tensor,
   }
   const size_t offset = kCorpusBytes + used_;
   FERRY_RETURN_IF_ERROR(
-      stream.CopyByKernel({{pinned_.data() + offset, data, value.size()}}));
+      stream.CopyByKernel({{pinned_ + offset, data, value.size()}}));
   snapshots_.push_back({.what = what, .offset = offset, .value = value});
   used_ += RoundUp(value.size(), 16);
   return absl::OkStatus();
@@ -150,7 +152,7 @@ absl::StatusOr<size_t> Reference::Verify() {
   const absl::Status idle = device_->SynchronizeAll();
   for (const Snapshot& snapshot : std::exchange(snapshots_, {})) {
     if (!idle.ok()) break;
-    Compare(snapshot.what, pinned_.data() + snapshot.offset, snapshot.value);
+    Compare(snapshot.what, pinned_ + snapshot.offset, snapshot.value);
   }
   kept_.clear();
   used_ = 0;

@@ -62,9 +62,8 @@ class Reference {
 
   std::shared_ptr<Device> device_;
   // A GPU reads a corpus of its own, and copies what it sees to `snapshots_`.
-  std::vector<uint8_t> pinned_;
+  uint8_t* pinned_ = nullptr;
   const uint8_t* source_;
-  size_t source_size_;
 
   std::mutex mutex_;
   std::deque<std::vector<uint8_t>> kept_;
