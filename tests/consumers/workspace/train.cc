@@ -2,6 +2,7 @@
 // end, where device memory is ordinary memory and work is done at once.
 #include <cmath>
 #include <cstdio>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -9,14 +10,16 @@
 #include "absl/status/statusor.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/open.h"
+#include "ferry/runtime/proto/stats.pb.h"
 #include "ferry/runtime/runtime.h"
+#include "google/protobuf/text_format.h"
 #include "memory/tensor.h"
 #include "runtime/runtime.h"
+#include "trainer.pb.h"
 
 namespace consumer {
 namespace {
 
-constexpr int kSteps = 20;
 constexpr int kBatch = kInputs.size();
 
 struct Forwarded {
@@ -63,10 +66,14 @@ absl::Status Backward(ferry::Runtime& runtime, const ferry::Batch& batch,
 }
 
 absl::Status Train() {
+  TrainerConfig config;
+  if (!google::protobuf::TextFormat::ParseFromString(kTrainerConfig, &config)) {
+    return absl::InvalidArgumentError("the trainer's config cannot be read");
+  }
   FERRY_ASSIGN_OR_RETURN(const auto device, ferry::OpenDevice("host"));
   FERRY_ASSIGN_OR_RETURN(
       const auto runtime,
-      ferry::Runtime::Create(kFerryConfig, {.device = device}));
+      ferry::Runtime::Create(config.ferry(), {.device = device}));
   FERRY_ASSIGN_OR_RETURN(const auto stream, device->CreateStream());
   FERRY_ASSIGN_OR_RETURN(ferry::PinnedStaging * staging, runtime->staging());
 
@@ -76,7 +83,7 @@ absl::Status Train() {
     return absl::OkStatus();
   };
   float weight = 0;
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < config.steps(); ++step) {
     FERRY_ASSIGN_OR_RETURN(
         const ferry::Batch batch,
         staging->Upload({ferry::HostField::Of("x", kInputs),
@@ -90,10 +97,12 @@ absl::Status Train() {
   }
   FERRY_RETURN_IF_ERROR(runtime->readback().Flush(log));
 
-  if (losses.size() != kSteps || std::abs(weight - 3) > 1e-3) {
+  if (std::ssize(losses) != config.steps() || std::abs(weight - 3) > 1e-3) {
     return absl::InternalError("the weight did not reach 3 in 20 logged steps");
   }
-  if (runtime->saved_tensors().stats().offloaded_bytes == 0) {
+  TrainerState state;
+  *state.mutable_stats() = runtime->stats();
+  if (state.stats().saved_tensors().offloaded_bytes() == 0) {
     return absl::InternalError("nothing was offloaded under a budget of zero");
   }
   std::printf("loss %g -> %g; built by compiler %s\n%s\n", losses.front(),
