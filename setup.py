@@ -1,7 +1,8 @@
-"""Builds ferry-torch: libferry.so with Bazel, and the extension with the system's compiler.
+"""Builds ferry-torch: libferry.so and ferryctl with Bazel, the extension with the system compiler.
 
 Environment variables:
-    FERRY_LIBRARY      A libferry.so to package, in place of running Bazel.
+    FERRY_LIBRARY      A libferry.so to package, in place of running Bazel. packaged_ferryctl
+                       is taken from the same folder, if it is there.
     FERRY_BAZEL_FLAGS  Bazel's flags. Unset: those that build for the same cards as PyTorch.
     CXX, MAX_JOBS      The compiler, and how many copies of it run at once.
 """
@@ -80,28 +81,39 @@ def match_pytorch() -> list[str]:
     return ["--//third_party:cuda_archs=" + ",".join(map(str, chosen))]
 
 
-def build_library() -> Path:
+def build_binaries() -> list[Path]:
+    """libferry.so, and then the ferryctl program if there is one."""
     if prebuilt := os.environ.get("FERRY_LIBRARY"):
         if not Path(prebuilt).is_file():
             sys.exit(f"ferry-torch: FERRY_LIBRARY is {prebuilt}, which is not a file")
-        return Path(prebuilt).resolve()
+        return [
+            Path(prebuilt).resolve(),
+            *Path(prebuilt).absolute().parent.glob("packaged_ferryctl"),
+        ]
     given = os.environ.get("FERRY_BAZEL_FLAGS")
     flags = match_pytorch() if given is None else shlex.split(given)
     # pip may delete this folder next, so Bazel's server should not linger.
     bazel = ["tools/bazel", "--max_idle_secs=600"]
-    run("bash", *bazel, "build", *flags, "//runtime/c_api:libferry.so")
-    return ROOT / "bazel-bin/runtime/c_api/libferry.so"
+    targets = ["runtime/c_api:libferry.so", "tools/ferryctl:packaged_ferryctl"]
+    run("bash", *bazel, "build", *flags, *(f"//{target}" for target in targets))
+    return [ROOT / "bazel-bin" / target.replace(":", "/") for target in targets]
 
 
-def package_library(library: Path, folder: Path) -> None:
-    """Copies libferry.so and the libraries that it needs and no system has."""
-    listing = run("ldd", library)
-    if missing := re.findall(r"(libabsl\S+) => not found", listing):
-        sys.exit(f"ferry-torch: {library} needs {missing[0]}; put it in the same folder")
+def package_binaries(binaries: list[Path], folder: Path) -> None:
+    """Copies the binaries, and the libraries that they need and no system has."""
+    library, *programs = binaries
+    files = {"libferry.so": library} | {program.name: program for program in programs}
+    for binary in binaries:
+        listing = run("ldd", binary)
+        if missing := re.findall(r"(libabsl\S+) => not found", listing):
+            sys.exit(f"ferry-torch: {binary} needs {missing[0]}; put it in the same folder")
+        for name, path in re.findall(r"(libabsl\S+) => (/.*) \(0x", listing):
+            files[name] = Path(path)
     shutil.rmtree(folder, ignore_errors=True)
-    update(library, folder / "libferry.so")
-    for name, path in re.findall(r"(libabsl\S+) => (/.*) \(0x", listing):
-        update(Path(path), folder / name)
+    for name, source in files.items():
+        update(source, folder / name)
+    for program in programs:
+        (folder / program.name).chmod(0o755)
 
 
 def compiler() -> list[str]:
@@ -153,7 +165,7 @@ class BuildExtension(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         extension = Path(self.get_ext_fullpath("ferry._C")).resolve()
         scratch = Path(self.build_temp).resolve()
-        package_library(build_library(), extension.parent / "lib")
+        package_binaries(build_binaries(), extension.parent / "lib")
 
         for folder in HEADER_FOLDERS:
             for header in Path(folder).glob("*.h"):
