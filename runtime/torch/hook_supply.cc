@@ -4,43 +4,68 @@
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include <memory>
+#include <utility>
 
 namespace ferry::pytorch {
 namespace {
 
-using torch::autograd::edge_list;
 using torch::autograd::Engine;
 using torch::autograd::variable_list;
 
-// Supplies the hooks, and leaves running a graph to the real engine: PyTorch
-// starts worker threads once a process, and that engine may have them already.
-class StandInEngine final : public Engine {
+// Leaves running a graph to the real engine: PyTorch starts worker threads once
+// a process, and that engine may have them already. The parameters of execute()
+// differ between PyTorch's versions.
+template <typename Execute>
+class Forwarder;
+
+template <typename... Arguments>
+class Forwarder<variable_list (Engine::*)(Arguments...)> : public Engine {
+ public:
+  variable_list execute(Arguments... arguments) override {
+    return real().execute(arguments...);
+  }
+
+  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata()
+      override {
+    return real().make_anomaly_metadata();
+  }
+
+  Engine& real() const { return real_; }
+
+ private:
+  Engine& real_ = Engine::get_default_engine();
+};
+
+// Also forwards node creation hooks, if this PyTorch has them.
+template <typename Base>
+class WithCreationHooks : public Base {};
+
+template <typename Base>
+using CreationHooks = decltype(std::declval<Base&>().get_node_creation_hooks());
+
+template <typename Base>
+  requires requires { typename CreationHooks<Base>; }
+class WithCreationHooks<Base> : public Base {
+ public:
+  CreationHooks<Base> get_node_creation_hooks() override {
+    return this->real().get_node_creation_hooks();
+  }
+};
+
+class StandInEngine final
+    : public WithCreationHooks<Forwarder<decltype(&Engine::execute)>> {
  public:
   explicit StandInEngine(HookSupplier supplier) : supplier_(supplier) {}
 
-  Engine& ForThisThread() { return supplier_.is_active() ? *this : real_; }
+  Engine& ForThisThread() { return supplier_.is_active() ? *this : real(); }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks>
   get_default_saved_variable_hooks() override {
     return supplier_.make();
   }
 
-  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata()
-      override {
-    return real_.make_anomaly_metadata();
-  }
-
-  variable_list execute(const edge_list& roots, const variable_list& inputs,
-                        bool keep_graph, bool create_graph,
-                        bool accumulate_grad,
-                        const edge_list& outputs) override {
-    return real_.execute(roots, inputs, keep_graph, create_graph,
-                         accumulate_grad, outputs);
-  }
-
  private:
   const HookSupplier supplier_;
-  Engine& real_ = Engine::get_default_engine();
 };
 
 }  // namespace

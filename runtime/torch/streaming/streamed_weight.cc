@@ -43,7 +43,10 @@ void DropAccumulatorOfOtherDevice(const at::TensorBase& tensor) {
   const at::Tensor variable(tensor);
   const auto node = torch::autograd::impl::try_get_grad_accumulator(variable);
   if (node != nullptr && node->device() != tensor.device()) {
-    torch::autograd::impl::set_grad_accumulator(variable, {});
+    // PyTorch's versions hold nodes by different kinds of pointer.
+    auto& held =
+        torch::autograd::impl::get_autograd_meta(variable)->grad_accumulator_;
+    held.reset();
   }
 }
 

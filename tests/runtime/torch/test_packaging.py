@@ -1,12 +1,17 @@
 """What pip builds and installs beside the library."""
 
 import importlib.metadata
+import json
 import re
 import runpy
 import subprocess
+from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, python_command, run
+
+import ferry
 
 CUDA_12 = "sm_50 sm_52 sm_60 sm_61 sm_70 sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_103 sm_120"
 CUDA_13 = "sm_75\nsm_80\nsm_86\nsm_89\nsm_90\nsm_100\nsm_110\nsm_103\nsm_120\nsm_121\n"

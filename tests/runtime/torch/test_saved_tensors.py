@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import re
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -535,3 +537,24 @@ def test_memory_stays_bounded_with_the_host_far_ahead(device):
     assert peak(100, rt.saved_tensors) < peak(1, contextlib.nullcontext) / 2
     assert rt.stats()["pinned_pool"]["reserved_bytes"] == pinned
     assert rt.stats()["device"]["reserved_bytes"] == 0
+
+
+def test_everything_that_pythons_engine_overrides_is_accounted_for():
+    """hook_supply.cc stands in for that engine, and would silently drop a new override."""
+    header = Path(torch.__file__).with_name("include") / "torch/csrc/autograd/python_engine.h"
+    overrides = set(re.findall(r"[^~\w](\w+)\([^()]*\)\s+override", header.read_text()))
+    forwarded = {"execute", "make_anomaly_metadata", "get_node_creation_hooks"}
+    only_while_a_graph_runs = {"thread_init", "thread_on_exception", "execute_with_graph_task"}
+    assert overrides - forwarded - only_while_a_graph_runs == {"get_default_saved_variable_hooks"}
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "node_creation_hook"), reason="needs a newer PyTorch"
+)
+def test_node_creation_hooks_still_run(device):
+    rt = ferry.Runtime("", device)
+    x = torch.ones(4, device=device, requires_grad=True)
+    seen = []
+    with torch.autograd.graph.node_creation_hook(seen.append), rt.saved_tensors():
+        y = x.sin()
+    assert y.grad_fn in seen
