@@ -143,13 +143,21 @@ class DirectHooks final : public torch::autograd::SavedVariableHooks {
   std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>>
   retrieve_unpack_hook_data() const override {
     const py::gil_scoped_acquire gil;
-    const auto own = [](py::object object) {
-      return c10::SafePyObject(object.release().ptr(), getPyInterpreter());
-    };
-    return std::pair(own(MakeUnpackHook()), own(ToCapsule(packed_)));
+    return std::pair(Own(MakeUnpackHook()), Own(ToCapsule(packed_)));
+  }
+
+  // An override in the versions of PyTorch that have it.
+  // NOLINTNEXTLINE(modernize-use-override)
+  std::optional<c10::SafePyObject> retrieve_unpack_hook() const {
+    const py::gil_scoped_acquire gil;
+    return Own(MakeUnpackHook());
   }
 
  private:
+  static c10::SafePyObject Own(py::object object) {
+    return c10::SafePyObject(object.release().ptr(), getPyInterpreter());
+  }
+
   PackedPtr packed_;
 };
 

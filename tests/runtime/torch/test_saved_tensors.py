@@ -320,6 +320,8 @@ UNUSUAL = {
 @DENSE
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_unusual_tensors_pass_through_and_are_counted(device, kind):
+    if kind == "named" and not hasattr(torch.Tensor, "refine_names"):
+        pytest.skip("this PyTorch has no named tensors")
     with warnings.catch_warnings(action="ignore"):
         tensor = UNUSUAL[kind](torch.randn(4, 4, device=device))
     rt = runtime(device, 0)
