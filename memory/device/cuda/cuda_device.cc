@@ -347,7 +347,7 @@ class CudaDevice final : public Device {
     if (error == cudaErrorCallRequiresNewerDriver) {
       // Drivers before 570. No event can be recorded on another GPU's stream.
       cudaGetLastError();
-      const absl::Status recorded = stream.Record().status();
+      absl::Status recorded = stream.Record().status();
       if (!absl::IsInvalidArgument(recorded)) return recorded;
       return absl::InvalidArgumentError(
           absl::StrCat("the stream does not belong to ", name_,
