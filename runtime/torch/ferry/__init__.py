@@ -6,6 +6,8 @@ with rt.saved_tensors(resident=model.parameters()):
 loss.backward()
 """
 
+import pkgutil
+
 from ferry._version import __version__  # isort: skip  # Comes first: it checks PyTorch's version.
 
 from ferry._buffers.buffers import Buffers, MemoryBuffer, RingMemBuffer
@@ -28,6 +30,9 @@ from ferry.errors import (
     NotFoundError,
     OutOfMemoryError,
 )
+
+# A monorepo's py_proto_library puts ferry.runtime.proto in another folder named ferry.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "BatchSize",

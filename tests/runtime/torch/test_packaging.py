@@ -69,3 +69,17 @@ def test_ferryctl_uses_only_the_packages_own_abseil_and_protobuf():
     listing = run(["ldd", folder / "packaged_ferryctl"])
     found = re.findall(r"lib(?:absl|protobuf|utf8)\S+ => (\S+)", listing)
     assert {Path(path).parent for path in found} == {folder}
+
+
+@pytest.mark.no_sim
+def test_generated_proto_modules_import_beside_the_package(tmp_path):
+    folder = tmp_path / "ferry/runtime/proto"
+    folder.mkdir(parents=True)
+    (folder / "config_pb2.py").write_text("NAME = 'generated'")
+    source = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import ferry.runtime.proto.config_pb2 as config, ferry
+        print(config.NAME, ferry.Runtime.__name__)
+    """
+    assert run(python_command(source)) == "generated Runtime\n"

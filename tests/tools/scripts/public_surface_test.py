@@ -26,12 +26,13 @@ def listed(heading, first):
 
 
 def public_targets():
-    return {
-        f"//{target.package}:{target.name}": target
+    return [
+        f"//{target.package}:{target.name}{suffix}"
         for package in build_files.packages(ROOT)
         for target in build_files.read_targets(ROOT, package)
         if target.public
-    }
+        for suffix in (["", "_proto"] if target.rule == "ferry_proto_library" else [""])
+    ]
 
 
 def listed_targets():
