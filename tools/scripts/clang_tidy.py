@@ -98,6 +98,8 @@ def _tidy(root: Path, scratch: Path, name: str, flags: Sequence[str]) -> list[st
     """Returns the findings for one translation unit, each with its source excerpt."""
     program = Path(os.environ["FERRY_LINT_PREFIX"], "bin/clang-tidy")
     command = [str(program), "--quiet", f"--config-file={root}/.clang-tidy", name, "--", *flags]
+    # A schema's header may also be included as if it lay beside the schema.
+    command.append(f"-isystem{scratch}/generated/ferry/{Path(name).parent}")
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         return []

@@ -543,7 +543,9 @@ def test_memory_stays_bounded_with_the_host_far_ahead(device):
 
 def test_everything_that_pythons_engine_overrides_is_accounted_for():
     """hook_supply.cc stands in for that engine, and would silently drop a new override."""
-    header = Path(torch.__file__).with_name("include") / "torch/csrc/autograd/python_engine.h"
+    folders = (Path(torch.__file__).parent, Path(sys.base_prefix))  # pip's and conda's
+    headers = (folder / "include/torch/csrc/autograd/python_engine.h" for folder in folders)
+    header = next(filter(Path.exists, headers))
     overrides = set(re.findall(r"[^~\w](\w+)\([^()]*\)\s+override", header.read_text()))
     forwarded = {"execute", "make_anomaly_metadata", "get_node_creation_hooks"}
     only_while_a_graph_runs = {"thread_init", "thread_on_exception", "execute_with_graph_task"}
