@@ -321,8 +321,8 @@ absl::StatusOr<Batch> PinnedStaging::Submit(
 absl::StatusOr<Batch> PinnedStaging::Upload(
     absl::Span<const HostField> fields, Stream& consumer,
     absl::Span<const Destination> into) {
-  // Before Acquire, which might wait for work that a capture holds up.
   FERRY_RETURN_IF_ERROR(state_->engine->device().CheckStream(consumer));
+  // Before Acquire, which might wait for work that a capture holds up.
   FERRY_RETURN_IF_ERROR(consumer.RefuseCapture("uploading a batch"));
   const HostScope scope(state_->engine->host_clock(), HostWork::kBatches);
   const BatchSchema& schema = *state_->schema;

@@ -62,8 +62,8 @@ absl::Status CheckSide(const Device& device, absl::string_view side,
         "memory, or CopyFromHost and CopyToHost"));
   }
   const Device& home = *storage->device();
-  if (storage->space() == MemorySpace::kDevice && &home != &device &&
-      (home.kind() != device.kind() || home.ordinal() != device.ordinal())) {
+  if (storage->space() == MemorySpace::kDevice &&
+      !device.CheckSameGpu(home, side).ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("the ", side, " of a copy is on ", home.name(),
                      ", but the engine serves ", device.name()));

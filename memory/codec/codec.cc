@@ -35,8 +35,7 @@ absl::Status CheckSpace(absl::string_view name, const Storage& storage,
                      " memory, not ", MemorySpaceName(storage.space())));
   }
   if (space == MemorySpace::kDevice &&
-      (storage.device()->kind() != device.kind() ||
-       storage.device()->ordinal() != device.ordinal())) {
+      !device.CheckSameGpu(*storage.device(), name).ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("the codec's ", name, " is on ", storage.device()->name(),
                      ", but the stream is on ", device.name()));
