@@ -14,10 +14,9 @@ def choose(pytorch: str, toolkit: str) -> list[int]:
     ones of its major version.
     """
     wanted, possible = _capabilities(pytorch), _capabilities(toolkit)
-    chosen = set()
-    for capability in wanted:
-        family = {other for other in possible if other // 10 == capability // 10}
-        if family:
-            first = min(other for other in wanted if other // 10 == capability // 10)
-            chosen.add(max((other for other in family if other <= first), default=min(family)))
-    return sorted(chosen)
+    chosen = []
+    for major in sorted({each // 10 for each in wanted} & {each // 10 for each in possible}):
+        first = min(each for each in wanted if each // 10 == major)
+        family = [each for each in possible if each // 10 == major]
+        chosen.append(max((each for each in family if each <= first), default=min(family)))
+    return chosen
