@@ -5,6 +5,9 @@ dependencies:
   - pytorch-cpu=2.10.0=cpu_generic*
   - torchvision=0.25.0=cpu*
   - transformers=5.17.0
+  - accelerate=1.13.0
+  - peft=0.18.1
+  - lightning=2.6.6
   - mypy=1.20.0
   - matplotlib-base
   - ninja

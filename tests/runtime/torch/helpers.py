@@ -12,6 +12,8 @@ import torch
 import ferry
 
 ROOT = Path(__file__).resolve().parents[3]
+# Arguments with which ferry.attach can keep nothing on the device.
+ZERO_BUDGET = {"memory_limit": None, "config": {"saved_tensors": {"device_budget": "0"}}}
 
 
 def runtime(device, budget="unlimited", **saved_tensors):
@@ -21,6 +23,11 @@ def runtime(device, budget="unlimited", **saved_tensors):
 
 def saved_stats(rt):
     return rt.stats()["saved_tensors"]
+
+
+def freed_bytes(rt):
+    """What Ferry has recomputed or offloaded."""
+    return saved_stats(rt)["recomputed_bytes"] + saved_stats(rt)["offloaded_bytes"]
 
 
 def bits(tensor):

@@ -83,3 +83,12 @@ def test_generated_proto_modules_import_beside_the_package(tmp_path):
         print(config.NAME, ferry.Runtime.__name__)
     """
     assert run(python_command(source)) == "generated Runtime\n"
+
+
+@pytest.mark.no_sim
+def test_importing_ferry_imports_no_framework():
+    source = """
+        import sys, ferry, ferry.integrations
+        print([name for name in ("accelerate", "lightning", "transformers") if name in sys.modules])
+    """
+    assert run(python_command(source)) == "[]\n"

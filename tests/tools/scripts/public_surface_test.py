@@ -61,8 +61,10 @@ class PublicSurfaceTest(unittest.TestCase):
         self.assertEqual(names - words, set())
 
     def test_the_page_lists_exactly_the_python_names(self):
-        for module in ("ferry", "ferry.compat"):
-            path = ROOT / "runtime/torch" / module.replace(".", "/") / "__init__.py"
+        integrations = ("ferry.integrations.lightning", "ferry.integrations.transformers")
+        for module in ("ferry", "ferry.compat", *integrations):
+            path = ROOT / "runtime/torch" / module.replace(".", "/")
+            path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
             (names,) = re.findall(r"^__all__ = (\[.*?\])", path.read_text(), re.S | re.M)
             self.assertCountEqual(listed("Python", module), ast.literal_eval(names))
 
