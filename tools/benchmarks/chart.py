@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 # A label, a colour and a marker. Ferry's curves are solid, and its peers' dashed.
 _STYLES = {
+    "attach": ("ferry.attach", "#000000", "o"),
     "ferry": ("Ferry", "#56b4e9", "o"),
     "ferry+lossless": ("Ferry, compression", "#0072b2", "o"),
     "ferry+marks": ("Ferry, recompute functions", "#009e73", "o"),
@@ -23,6 +24,7 @@ _STYLES = {
         "P",
     ),
     "recompute": ("Gradient checkpointing", "#d55e00", "s"),
+    "recompute+cpu": ("Gradient checkpointing, inputs on the CPU", "#e69f00", "s"),
     "selective": ("Selective checkpointing", "#8c564b", "X"),
     "compile": ("torch.compile, activation_memory_budget", "#009e73", "*"),
     "save_on_cpu": ("save_on_cpu", "#777777", "^"),
@@ -56,7 +58,7 @@ def _draw_workload(axes: Axes, workload: dict[str, Any], others: list[str]) -> N
             _PEER_COLOURS[others.index(family) % len(_PEER_COLOURS)],
             "v",
         )
-        line = "-" if family.startswith("ferry") else "--"
+        line = "-" if family.startswith(("ferry", "attach")) else "--"
         saved, time = zip(*sorted(points), strict=True)
         axes.plot(saved, time, line, color=colour, marker=marker, markersize=5, label=label)
     axes.axhline(1, color="black", linewidth=0.6)

@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--min-size", type=int, default=1 << 20, help="skip smaller storages")
     parser.add_argument("--device", type=torch.device, default="cuda")
     args = parser.parse_args()
-    workload = workloads.Workload(args.workload, args.device)
+    workload = workloads.build(workloads.RECIPES[args.workload], args.device)
     dump_layers(workload, args.folder, args.every, args.min_size)
 
 
