@@ -37,6 +37,7 @@ MINIMUM_TORCH = (2, 10)
 # Each group is compiled as one file, because parsing PyTorch's headers takes most of the time.
 SOURCE_GROUPS = [
     sorted(Path("runtime/torch/bindings").glob("*.cc")),
+    sorted(Path("runtime/torch/recording").glob("*.cc")),
     sorted(Path("runtime/torch/streaming").glob("*.cc")),
     sorted(set(Path("runtime/torch").glob("*.cc")) - {Path("runtime/torch/libtorch_hooks.cc")}),
 ]
@@ -44,6 +45,7 @@ HEADER_FOLDERS = [
     "runtime/c_api",
     "runtime/torch",
     "runtime/torch/bindings",
+    "runtime/torch/recording",
     "runtime/torch/streaming",
 ]
 

@@ -21,6 +21,26 @@ enum class Placement : uint8_t {
   kExclude = 3,  // Stays on the device, and does not count.
 };
 
+// What the policy may compute again instead of keeping.
+enum class RecomputeMode : uint8_t {
+  kDeclared = 0,  // The results of declared recompute functions.
+  // Also those of the operations that a framework reports, and of long chains
+  // of recompute functions.
+  kAuto = 1,
+};
+
+// A cap on all device memory in use: the least of `bytes`, `share` of the card,
+// and what the process can get of the card.
+struct MemoryLimit {
+  // Whatever the process can get.
+  static constexpr MemoryLimit Auto() { return {.share = 1}; }
+
+  bool is_set() const { return bytes != kUnlimited || share > 0; }
+
+  size_t bytes = kUnlimited;
+  double share = 0;  // Up to 1; 0 for none.
+};
+
 struct SavedTensorOptions {
   struct Rule {
     // A shell-style pattern, such as "attention" or "layer[0-3]". It is matched
@@ -47,6 +67,12 @@ struct SavedTensorOptions {
   // For debugging: checks every recomputed storage against a copy of the
   // original. It blocks the host twice for each one.
   bool verify_recompute = false;
+
+  RecomputeMode recompute = RecomputeMode::kDeclared;
+
+  // The policy holds only what this leaves beside the trainer's own memory. See
+  // SavedTensors::SetGauge.
+  MemoryLimit memory_limit;
 };
 
 }  // namespace ferry

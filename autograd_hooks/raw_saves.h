@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -30,6 +31,11 @@ struct RawSaves {
 
   static absl::StatusOr<Tensor> Unpack(const SavedView* view, Stream& stream,
                                        const UnpackRequest& request);
+
+  static SavedView& ViewOf(const SavedTensor& saved) { return *saved.view_; }
+  static const std::shared_ptr<Store>& StoreOf(const SavedTensors& policy) {
+    return policy.store_;
+  }
 
   // A save as a plain pointer, until it is given to Drop.
   static SavedView* Detach(SavedTensor saved) {

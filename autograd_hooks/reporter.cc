@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/byte_size.h"
@@ -19,12 +20,17 @@ constexpr size_t kNotableHeldBytes = 32 * kMiB;
 
 SavedTensors::Stats Reporter::Stats(const SaveCounts& counts,
                                     Observer& observer,
-                                    const StepTracker& tracker) const {
+                                    const Learner& learner) const {
   // What cannot be read now stays pending, and fails the next step's first
   // save.
   observer.Collect().IgnoreError();
   const uint64_t resident = counts.resident.value();
   const uint64_t passed_through = counts.passed_through.value();
+  const StepTracker& tracker = learner.tracker();
+  const MemoryMeter& meter = learner.meter();
+  const auto [forward_ns, step_ns] = tracker.last() != nullptr
+                                         ? tracker.last()->ForwardAndStepNanos()
+                                         : std::pair<int64_t, int64_t>();
   Timeline& timeline = engine_.timeline();
   return {.saves = managed_saves_ + resident + passed_through,
           .resident_hits = resident,
@@ -52,7 +58,23 @@ SavedTensors::Stats Reporter::Stats(const SaveCounts& counts,
           .steps = tracker.steps_ended(),
           .planned_steps = tracker.steps_recognised(),
           .offload_wait_ns = timeline.totals(kOffloadWaitTrack).nanos,
-          .restore_wait_ns = timeline.totals(kRestoreWaitTrack).nanos};
+          .restore_wait_ns = timeline.totals(kRestoreWaitTrack).nanos,
+          .not_recomputed = learner.operations().sites().refusals(),
+          .memory_limit_bytes = meter.limit() == kUnlimited ? 0 : meter.limit(),
+          .steps_over_limit = meter.steps_over(),
+          .forward_ns = forward_ns,
+          .step_ns = step_ns};
+}
+
+std::string Reporter::Warning(const MemoryMeter& meter) {
+  if (warned_ || meter.steps_over() == 0) return "";
+  warned_ = true;
+  return absl::StrCat(
+      "a step went over device.memory_limit, which is ",
+      FormatBytes(meter.limit()),
+      ", because it allocated more between two saved tensors than earlier "
+      "steps "
+      "foretold. Ferry measures the next step, and plans again.");
 }
 
 std::string Reporter::Warning(const Scheduler::Shortfall& worst,

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "ferry/autograd_hooks/planning/scheduler.h"
+#include "ferry/autograd_hooks/profiling/learner.h"
 #include "ferry/autograd_hooks/profiling/observer.h"
-#include "ferry/autograd_hooks/profiling/step_tracker.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/memory/base/counters.h"
 #include "ferry/memory/transfer_engine.h"
@@ -38,10 +38,13 @@ class Reporter {
   }
 
   SavedTensors::Stats Stats(const SaveCounts& counts, Observer& observer,
-                            const StepTracker& tracker) const;
+                            const Learner& learner) const;
 
   // Describes `worst` if it is the first to be worth a warning.
   std::string Warning(const Scheduler::Shortfall& worst, size_t budget);
+
+  // Says so, once, if a step has gone over the memory limit.
+  std::string Warning(const MemoryMeter& meter);
 
  private:
   void SendLevels();

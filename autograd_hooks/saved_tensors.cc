@@ -114,6 +114,11 @@ absl::StatusOr<std::unique_ptr<SavedTensors>> SavedTensors::Create(
           "] has no tag; give a pattern such as \"attention\" or \"*\""));
     }
   }
+  const double share = options.memory_limit.share;
+  if (const bool possible = share >= 0 && share <= 1; !possible) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the memory limit's share is ", share, "; it must be from 0 to 1"));
+  }
   return std::unique_ptr<SavedTensors>(
       new SavedTensors(std::make_shared<Store>(engine, options)));
 }
@@ -169,6 +174,10 @@ void SavedTensors::RegisterResident(const Storage& storage) {
 
 void SavedTensors::UnregisterResident(const Storage& storage) {
   store_->SetResident(storage, false);
+}
+
+void SavedTensors::SetGauge(MemoryGauge gauge) {
+  store_->SetGauge(std::move(gauge));
 }
 
 void SavedTensors::CountResidentHit() { store_->counts().resident.Add(); }

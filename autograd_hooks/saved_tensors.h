@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/autograd_hooks/memory_gauge.h"  // IWYU pragma: export
 #include "ferry/autograd_hooks/options.h"       // IWYU pragma: export
 #include "ferry/autograd_hooks/step_profile.h"  // IWYU pragma: export
 #include "ferry/memory/device/device.h"
@@ -150,6 +151,21 @@ class SavedTensors {
     // Device time that compute stood still, for storages of 1 MiB or more.
     int64_t offload_wait_ns = 0;
     int64_t restore_wait_ns = 0;
+
+    // Under RecomputeMode::kAuto: the recorded operations that backward has run
+    // again, and the first ones found unfit for that, each with the reason.
+    uint64_t replayed_operations = 0;
+    std::vector<std::string> not_recomputed = {};
+
+    // The memory limit in bytes, or 0 before the first step, and the steps in
+    // which the allocator's peak was seen to pass it.
+    uint64_t memory_limit_bytes = 0;
+    uint64_t steps_over_limit = 0;
+
+    // The trainer's own device time in the last timed step, from its first save
+    // to its first use, and to its last.
+    int64_t forward_ns = 0;
+    int64_t step_ns = 0;
   };
 
   // Tags, and optionally places, all that its thread saves during its life.
@@ -211,12 +227,20 @@ class SavedTensors {
   void RegisterResident(const Storage& storage);
   void UnregisterResident(const Storage& storage);
 
+  // Says how to read the memory that Options::memory_limit caps. By default
+  // that is what the engine's allocator has handed out, so a trainer that
+  // allocates in other ways sets a gauge. If no plan can keep to the limit, the
+  // first call of the next step fails with kResourceExhausted, and names the
+  // least limit.
+  void SetGauge(MemoryGauge gauge);
+
   // Count, in stats(), a save that a framework dealt with by itself.
   void CountResidentHit();
   void CountPassedThrough();
 
-  // The last complete step. Blocks until the device has run it, and measures
-  // PCIe bandwidth if nothing has been copied yet. Fails if there is no step.
+  // The last complete step. Blocks until the device has run it and its plan is
+  // made, and measures PCIe bandwidth if nothing has been copied yet. Fails if
+  // there is no step.
   absl::StatusOr<StepProfile> Profile();
 
   const Options& options() const;

@@ -1,6 +1,7 @@
 #include "ferry/autograd_hooks/saved_view.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,6 +18,13 @@ namespace {
 constexpr uint64_t kForeign = ~uint64_t{0};
 
 }  // namespace
+
+Identity FreshIdentity() {
+  static std::atomic<uint64_t> last = 0;
+  return {++last, kForeign - 1};
+}
+
+Identity Source::IdentityOf(uint64_t identity) { return {identity, kForeign}; }
 
 Source Source::Of(Savable savable) {
   const Tensor& tensor = *savable.tensor;
@@ -46,8 +54,9 @@ Source Source::Of(Loan& loan, const Layout& layout, size_t offset,
           .may_change = true};
 }
 
-SavedView::SavedView(Store& store, const Source& source)
+SavedView::SavedView(Store& store, const Source& source, For purpose)
     : store(store),
+      purpose(purpose),
       offset(source.offset),
       version(source.storage != nullptr ? source.storage->WatchVersion()
                                         : nullptr),

@@ -9,6 +9,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/offload/loan.h"
@@ -19,8 +20,14 @@
 
 namespace ferry::internal {
 
-// A tensor that is being saved: a view of a Storage, or of a Loan.
+struct StoredRecipe;
+
+// A tensor that is being saved: a view of a Storage, or of a Loan. A result of
+// a recorded operation that only other operations read may be neither.
 struct Source {
+  // For a framework's own numbering.
+  static Identity IdentityOf(uint64_t identity);
+
   static Source Of(Savable savable);
   static Source Of(Loan& loan, const Layout& layout, size_t offset,
                    uint64_t identity);
@@ -48,7 +55,12 @@ struct Source {
   // Whether the rest of the storage may be written later with no change of
   // identity, as in an arena.
   bool shares_storage = false;
+  // The recorded operation that made it, if that may be replayed.
+  std::shared_ptr<StoredRecipe> maker = nullptr;
 };
+
+// An identity that no storage has.
+Identity FreshIdentity();
 
 // A recompute function with its inputs, which are saved like any other tensor.
 struct StoredRecipe : RecipeState {
@@ -59,12 +71,18 @@ struct StoredRecipe : RecipeState {
 struct Stored : Payload {
   Identity identity;
   size_t handles = 0;
-  std::shared_ptr<StoredRecipe> recipe;  // If it is recomputable.
+  // If it is recomputable, or has a fallback.
+  std::shared_ptr<StoredRecipe> recipe;
+  // Those of its handles that are inputs of recorded operations.
+  absl::InlinedVector<SavedView*, 2> readers;
 };
 
 // One save, which the copies of a SavedTensor share.
 struct SavedView {
-  SavedView(Store& store, const Source& source);
+  // Who is to read it.
+  enum class For : uint8_t { kBackward, kFunction, kOperation };
+
+  SavedView(Store& store, const Source& source, For purpose);
 
   // For a tensor that the store does not manage.
   void HoldDirectly(const Source& source, Stream& stream);
@@ -79,6 +97,8 @@ struct SavedView {
   absl::Status Modified() const;
 
   Store& store;
+  const For purpose;
+  bool unread = false;  // See Entry::unread.
   std::atomic<uint32_t> copies = 1;
   // Its place in the step's profile. A recompute function's inputs have none.
   uint32_t item = kNoIndex;

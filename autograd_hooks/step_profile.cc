@@ -45,10 +45,22 @@ absl::Status ValidateItems(const StepProfile& profile) {
 }
 
 absl::Status ValidateRecipes(const StepProfile& profile) {
+  for (size_t i = 0; i < profile.recipes.size(); ++i) {
+    const StepProfile::Recipe& recipe = profile.recipes[i];
+    if (recipe.is_operation && (recipe.position > profile.events.size() ||
+                                (recipe.in_place && recipe.inputs.empty()))) {
+      return Bad("recipe", i, "is an operation that cannot have run");
+    }
+    const StepProfile::Recipe& before = profile.recipes[i > 0 ? i - 1 : 0];
+    if (before.is_operation &&
+        (!recipe.is_operation || recipe.position < before.position)) {
+      return Bad("recipe", i, "is out of order");
+    }
+  }
   // Items that an earlier recipe names. None is made later, so no recipe can
   // come to depend on itself.
   std::vector<bool> named(profile.items.size());
-  for (size_t i = 0; i < profile.recipes.size(); ++i) {
+  for (const uint32_t i : profile.RecipesInOrder()) {
     const StepProfile::Recipe& recipe = profile.recipes[i];
     if (recipe.nanos < 0 || recipe.nanos > kMaxNanos) {
       return Bad("recipe", i, "has an impossible time");
@@ -73,11 +85,17 @@ absl::Status ValidateEvents(const StepProfile& profile) {
   std::vector<bool> forgotten;  // One for each recipe declared so far.
   for (size_t i = 0; i < profile.events.size(); ++i) {
     const auto [kind, index, nanos] = profile.events[i];
+    if (!profile.memory.empty() &&
+        (i >= profile.memory.size() || profile.memory[i].other > kMaxBytes ||
+         profile.memory[i].growth > kMaxBytes)) {
+      return Bad("event", i, "has an impossible amount of memory in use");
+    }
     if (nanos < 0 || nanos > kMaxNanos) {
       return Bad("event", i, "has an impossible time");
     }
     if (kind == Kind::kDeclare) {
-      if (index != forgotten.size() || index >= profile.recipes.size()) {
+      if (index != forgotten.size() || index >= profile.recipes.size() ||
+          profile.recipes[index].is_operation) {
         return Bad("event", i, "declares a recipe out of turn");
       }
       forgotten.push_back(false);
@@ -100,6 +118,26 @@ absl::Status ValidateEvents(const StepProfile& profile) {
 }
 
 }  // namespace
+
+std::vector<uint32_t> StepProfile::RecipesInOrder() const {
+  const auto declared = static_cast<uint32_t>(
+      std::ranges::find_if(recipes, &Recipe::is_operation) - recipes.begin());
+  std::vector<uint32_t> order;
+  order.reserve(recipes.size());
+  uint32_t function = 0;
+  uint32_t operation = declared;
+  for (size_t i = 0; i < events.size(); ++i) {
+    while (operation < recipes.size() && recipes[operation].position <= i) {
+      order.push_back(operation++);
+    }
+    if (events[i].kind == EventKind::kDeclare && function < declared) {
+      order.push_back(function++);
+    }
+  }
+  while (function < declared) order.push_back(function++);
+  while (operation < recipes.size()) order.push_back(operation++);
+  return order;
+}
 
 absl::Status StepProfile::Validate() const {
   if (std::max({items.size(), recipes.size(), events.size()}) > kMaxEvents) {

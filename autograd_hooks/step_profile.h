@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "ferry/autograd_hooks/options.h"
+#include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/dtype.h"
 
 namespace ferry {
@@ -31,11 +33,18 @@ struct StepProfile {
     bool held = false;
   };
 
-  // One declared way to compute some items again from others.
+  // One way to compute some items again from others.
   struct Recipe {
     std::vector<uint32_t> inputs;
     std::vector<uint32_t> outputs;
     int64_t nanos = 0;  // Device time of one run; 0 if it never ran.
+    // A recorded operation, which has no events of its own. It ran just before
+    // event `position`. Operations come after the declared recipes, in order.
+    bool is_operation = false;
+    uint32_t position = 0;
+    // It overwrote its first input, which therefore cannot be kept for it.
+    bool in_place = false;
+    std::string name = {};  // As in "layers.0.mlp: silu". May be empty.
   };
 
   enum class EventKind : uint8_t {
@@ -53,6 +62,13 @@ struct StepProfile {
     int64_t compute_nanos = 0;
   };
 
+  // The device memory in use at a call besides the saved tensors, and the most
+  // by which it rises before the next call.
+  struct Memory {
+    size_t other = 0;
+    size_t growth = 0;
+  };
+
   // In bytes a second; for the codec, of uncompressed bytes. Each holds a
   // figure typical of PCIe 5 and Hopper until it has been measured.
   struct Rates {
@@ -65,10 +81,17 @@ struct StepProfile {
   // Checks a profile that came from a file: indices, sizes, times and rates.
   absl::Status Validate() const;
 
+  // The indices of all recipes, in the order in which they first ran.
+  std::vector<uint32_t> RecipesInOrder() const;
+
   std::vector<Item> items;
   std::vector<Recipe> recipes;
   std::vector<Event> events;
   Rates rates;
+  // One for each event of a step under a memory limit; otherwise empty.
+  std::vector<Memory> memory = {};
+  // The pinned memory that saved tensors may take.
+  size_t pinned_limit = kUnlimited;
 };
 
 }  // namespace ferry

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/autograd_hooks/planning/sizing.h"
+#include "ferry/autograd_hooks/planning/transfers.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
@@ -29,13 +31,37 @@ Store::Store(TransferEngine& engine, SavedTensorOptions options)
       scopes_(options_.rules),
       observer_(engine.pinned_pool()),
       pinning_(options_.compression),
-      mover_(engine, observer_, pinning_),
-      scheduler_(mover_, options_.device_budget),
+      mover_(engine, observer_, pinning_,
+             {.fits =
+                  [this](size_t size) {
+                    mutex_.AssertHeld();
+                    const MemoryMeter& meter = learner_.meter();
+                    return !meter.enabled() || meter.Fits(size);
+                  },
+              .may_recompute =
+                  [this](Entry& entry) {
+                    mutex_.AssertHeld();
+                    return MayRecompute(static_cast<Stored&>(entry), false);
+                  }}),
+      scheduler_(mover_, options_.device_budget,
+                 options_.memory_limit.is_set()),
       learner_(engine, options_, observer_, pinning_, scheduler_),
-      recomputer_(engine, observer_, learner_),
-      reporter_(engine, scheduler_) {}
+      recomputer_(engine, observer_, learner_, options_.recompute),
+      reporter_(engine, scheduler_) {
+  interests_ = {.operations = learner_.records_operations()};
+}
+
+absl::Status Store::EnterStep(Call& call, const StepProfile::Item* next) {
+  FERRY_RETURN_IF_ERROR(learner_.EnterStep(next));
+  const uint64_t step = learner_.tracker().step();
+  if (lineage_.step == step) return absl::OkStatus();
+  const absl::Status status = EndLineage(call);
+  lineage_.step = step;
+  return status;
+}
 
 inline absl::Status Store::BeginTiming(Call& call, size_t size) {
+  call.metered = learner_.meter().measuring();
   if (!observer_.ShouldTime(size, call.stream)) return absl::OkStatus();
   call.timed_step = learner_.tracker().step();
   call.timed.index = learner_.tracker().calls();
@@ -43,14 +69,40 @@ inline absl::Status Store::BeginTiming(Call& call, size_t size) {
   return absl::OkStatus();
 }
 
-absl::Status Store::EndTiming(Call& call) {
+absl::Status Store::BeginAside(Call& call) {
+  mover_.Bind(call);
+  learner_.meter().Sample();
+  call.timed.is_aside = true;
+  return BeginTiming(call, kMaxBytes);
+}
+
+absl::Status Store::EndCall(Call& call) {
+  const bool timed = !call.timed.begin.empty();
+  if (!timed && !call.metered) return absl::OkStatus();
   call.discarded.clear();  // The waits that this queues belong to the call.
-  FERRY_ASSIGN_OR_RETURN(call.timed.end, call.stream.RecordTimed());
+  if (timed) {
+    FERRY_ASSIGN_OR_RETURN(call.timed.end, call.stream.RecordTimed());
+  }
   const MutexLock lock(&mutex_);
-  if (learner_.IsCurrent(call.timed_step)) {
+  learner_.meter().Resume();
+  if (timed && learner_.IsCurrent(call.timed_step)) {
     observer_.AddCall(std::move(call.timed));
   }
   return absl::OkStatus();
+}
+
+void Store::UpdateInterests() {
+  interests_.store({.operations = learner_.records_operations() &&
+                                  (learner_.operations().wants_operations() ||
+                                   lineage_.has_recipes ||
+                                   recomputer_.prover().is_watching()),
+                    .samples = learner_.meter().measuring()},
+                   std::memory_order_relaxed);
+}
+
+bool Store::Fits(size_t size) {
+  const MutexLock lock(&mutex_);
+  return !learner_.meter().enabled() || learner_.meter().Fits(size);
 }
 
 inline bool Store::IsManaged(const Source& source, Placement placement) const {
@@ -64,10 +116,11 @@ inline bool Store::IsManaged(const Source& source, Placement placement) const {
           (resident_.empty() || !resident_.contains(storage->id())));
 }
 
-inline SavedView& Store::NewView(const Source& source, SavedTensor& owner) {
+SavedView& Store::NewView(const Source& source, SavedView::For purpose,
+                          SavedTensor& owner) {
   assert(!owner);
   if (self_ == nullptr) self_ = shared_from_this();
-  owner.view_ = &views_.New(*this, source);
+  owner.view_ = &views_.New(*this, source, purpose);
   return *owner.view_;
 }
 
@@ -78,14 +131,14 @@ inline uint32_t Store::FindItem(const Identity& identity,
   return index;
 }
 
-absl::StatusOr<SavedTensor> Store::Pack(const Source& source, Stream& stream) {
+absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
   FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
   SavedTensor saved;
   Call call(stream);
   call.may_be_capturing = capturing;
   {
     const MutexLock lock(&mutex_);
-    SavedView& view = NewView(source, saved);
+    SavedView& view = NewView(source, SavedView::For::kBackward, saved);
     const Scopes::Scope& scope = scopes_.Current();
     if (!IsManaged(source, scope.placement) ||
         (capturing && source.may_change)) {
@@ -95,18 +148,24 @@ absl::StatusOr<SavedTensor> Store::Pack(const Source& source, Stream& stream) {
       return saved;
     }
     const StepProfile::Item item = source.AsItem(scope.placement);
-    FERRY_RETURN_IF_ERROR(learner_.EnterStep(item));
+    FERRY_RETURN_IF_ERROR(EnterStep(call, &item));
     FERRY_RETURN_IF_ERROR(BeginTiming(call, item.size));
     view.step = learner_.tracker().step();
     view.item = FindItem(source.identity, item);
     learner_.tracker().Save(view.item);
     learner_.FollowPlan();
+    learner_.MeterCall(/*is_use=*/false);
+    if (SchedulesFetches(options_)) {
+      FERRY_RETURN_IF_ERROR(CheckProofs(call));
+      source.maker = MakerOf(source.identity);
+      UpdateInterests();
+    }
     FERRY_RETURN_IF_ERROR(Save(call, view, source, view.item, scope));
     // Each replay of the graph writes these bytes anew, at the same address.
     if (capturing) scheduler_.Place(*view.stored, Placement::kKeep);
     reporter_.CountSave();
   }
-  if (call.is_timed()) FERRY_RETURN_IF_ERROR(EndTiming(call));
+  FERRY_RETURN_IF_ERROR(EndCall(call));
   return saved;
 }
 
@@ -117,18 +176,25 @@ absl::Status Store::Save(Call& call, SavedView& view, const Source& source,
   if (is_new) slot->second = &entries_.New();
   Stored& stored = *slot->second;
   stored.identity = slot->first;
-  stored.item = item;
+  const bool for_operation = view.purpose == SavedView::For::kOperation;
+  if (!for_operation || stored.handles == 0) stored.item = item;
+  if (for_operation) stored.readers.push_back(&view);
+  view.unread = view.purpose != SavedView::For::kBackward;
+  ++(view.unread ? stored.unread : stored.saves);
   ++stored.handles;
   view.stored = &stored;
-  absl::Status status = is_new
-                            ? SaveNew(call, stored, source, scope)
-                            : SaveAgain(call, stored, source, scope.placement);
-  StepProfile::Item& seen = learner_.tracker().item(item);
-  if (seen.placement == Placement::kAuto) seen.placement = scope.placement;
-  seen.span_offset = stored.span_offset;
-  seen.span_size = stored.span_size;
+  absl::Status status = is_new ? SaveNew(call, view, source, scope)
+                               : SaveAgain(call, view, source, scope.placement);
+  if (!for_operation) {
+    StepProfile::Item& seen = learner_.tracker().item(item);
+    if (seen.placement == Placement::kAuto) seen.placement = scope.placement;
+    seen.span_offset = stored.span_offset;
+    seen.span_size = stored.span_size;
+  }
   reporter_.TraceLevels();
-  if (!status.ok() || !stored.recomputable) return status;
+  if (!status.ok() || !stored.recomputable || stored.recipe->is_operation()) {
+    return status;
+  }
 
   // See Note [Checking recomputed tensors]. The checksums of an unfinished
   // entry are taken when it is dropped.
@@ -139,12 +205,16 @@ absl::Status Store::Save(Call& call, SavedView& view, const Source& source,
   return stored.views.Seal(*source.storage, *engine_, call.stream);
 }
 
-absl::Status Store::SaveNew(Call& call, Stored& stored, const Source& source,
-                            const Scopes::Scope& scope) {
+absl::Status Store::SaveNew(Call& call, const SavedView& view,
+                            const Source& source, const Scopes::Scope& scope) {
+  Stored& stored = *view.stored;
+  const bool has_bytes = source.storage != nullptr || source.loan != nullptr;
   stored.size = source.size;
   stored.dtype = source.layout.dtype();
-  stored.placement =
-      PlacementForSize(scope.placement, stored.size, options_.min_size);
+  if (has_bytes) {
+    stored.placement =
+        PlacementForSize(scope.placement, stored.size, options_.min_size);
+  }
   stored.skew = reinterpret_cast<uintptr_t>(source.data) & (alignment_ - 1);
   stored.Cover(source.offset, source.layout.span_bytes());
   learner_.AdviseSpan(stored);
@@ -152,7 +222,9 @@ absl::Status Store::SaveNew(Call& call, Stored& stored, const Source& source,
     stored.name = absl::StrCat(scope.path, scope.path.empty() ? "" : ": ",
                                source.layout.ToString());
   }
-  if (stored.placement != Placement::kKeep) {
+  if (!has_bytes) {
+    stored.recipe = source.maker;
+  } else if (stored.placement != Placement::kKeep) {
     stored.recipe = std::static_pointer_cast<StoredRecipe>(
         recomputer_.ActiveMaker(stored.identity));
   }
@@ -160,16 +232,30 @@ absl::Status Store::SaveNew(Call& call, Stored& stored, const Source& source,
   stored.may_change = source.may_change;
   stored.unfinished =
       source.may_change || (source.shares_storage && !stored.recomputable);
-  if (source.loan != nullptr) {
-    stored.Hold(std::move(*source.loan), call.stream);
-  } else if (!stored.recomputable || stored.unfinished) {
-    stored.Hold(*source.storage, call.stream);
+  if (has_bytes && (!stored.recomputable || stored.unfinished)) {
+    if (source.loan != nullptr) {
+      stored.Hold(std::move(*source.loan), call.stream);
+    } else {
+      stored.Hold(*source.storage, call.stream);
+    }
+    if (learner_.meter().enabled() &&
+        view.purpose != SavedView::For::kOperation) {
+      learner_.meter().Adopt(stored.size);
+    }
   }
-  return scheduler_.Add(stored, learner_.AdviseCompression(stored));
+  FERRY_RETURN_IF_ERROR(
+      scheduler_.Add(stored, learner_.AdviseCompression(stored)));
+  if (has_bytes && source.maker) AllowRecompute(stored, source.maker);
+  return absl::OkStatus();
 }
 
-absl::Status Store::SaveAgain(Call& call, Stored& stored, const Source& source,
-                              Placement placement) {
+absl::Status Store::SaveAgain(Call& call, const SavedView& view,
+                              const Source& source, Placement placement) {
+  Stored& stored = *view.stored;
+  const bool foretells_use = view.purpose != SavedView::For::kOperation;
+  if (source.storage == nullptr && source.loan == nullptr) {
+    return scheduler_.SaveAgain(stored, foretells_use);
+  }
   if (stored.placement == Placement::kAuto && placement != Placement::kAuto) {
     scheduler_.Place(stored, placement);
   }
@@ -183,8 +269,12 @@ absl::Status Store::SaveAgain(Call& call, Stored& stored, const Source& source,
   const bool reopened = source.may_change && !stored.unfinished;
   if ((copied && !covered) || (kept && !whole) || reopened) {
     DeviceMover::Abandon(stored);
+    if (learner_.meter().enabled() && foretells_use &&
+        stored.device == Form::kNone) {
+      learner_.meter().Adopt(stored.size);
+    }
     scheduler_.Restart(stored);
-    stored.recomputable = false;
+    stored.may_change |= source.may_change;
     // With the whole storage taken, no further view can fall outside the span.
     stored.Cover(0, stored.size);
     stored.WrapLoan();
@@ -206,15 +296,21 @@ absl::Status Store::SaveAgain(Call& call, Stored& stored, const Source& source,
       stored.other_writes.Add(written);
     }
   }
-  return scheduler_.SaveAgain(stored);
+  const bool made_by_operation = stored.recipe && stored.recipe->is_operation();
+  if (made_by_operation && (source.maker == nullptr || !stored.recomputable)) {
+    scheduler_.Reopen(stored);
+    call.recipes.push_back(std::move(stored.recipe));
+  }
+  if (source.maker != nullptr) AllowRecompute(stored, source.maker);
+  return scheduler_.SaveAgain(stored, foretells_use);
 }
 
 absl::StatusOr<Tensor> Store::Unpack(const SavedView& view, Stream& stream,
                                      const UnpackRequest& request) {
   Call call(stream);
   absl::StatusOr<Tensor> tensor = Restore(call, view, request);
-  if (call.is_timed() && tensor.ok()) {
-    if (absl::Status timed = EndTiming(call); !timed.ok()) tensor = timed;
+  if (tensor.ok()) {
+    if (absl::Status ended = EndCall(call); !ended.ok()) tensor = ended;
   }
   return tensor;
 }
@@ -245,6 +341,8 @@ absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
   };
   if (missing) {
     FERRY_RETURN_IF_ERROR(Recompute(call, stored));
+    // Otherwise the inputs would count as the trainer's, and could not leave.
+    if (SchedulesFetches(options_)) call.discarded.clear();
     const MutexLock lock(&mutex_);
     mover_.Bind(call);
     FERRY_RETURN_IF_ERROR(scheduler_.PrepareUse(stored));
@@ -257,7 +355,12 @@ absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
 }
 
 inline absl::Status Store::RecordUse(Call& call, const SavedView& view) {
-  if (!learner_.IsCurrent(view.step)) return absl::OkStatus();
+  if (view.purpose != SavedView::For::kBackward) return absl::OkStatus();
+  if (!lineage_.values.empty()) FERRY_RETURN_IF_ERROR(EndLineage(call));
+  if (!learner_.IsCurrent(view.step)) {
+    if (learner_.meter().enabled()) learner_.meter().Update();
+    return absl::OkStatus();
+  }
   const Stored& stored = *view.stored;
   FERRY_RETURN_IF_ERROR(BeginTiming(call, stored.size));
   const bool lent = stored.state == Entry::State::kLent ||
@@ -267,6 +370,7 @@ inline absl::Status Store::RecordUse(Call& call, const SavedView& view) {
   }
   learner_.tracker().Use(view.item);
   learner_.FollowPlan();
+  learner_.MeterCall(/*is_use=*/true);
   scheduler_.CountUse();
   return absl::OkStatus();
 }
@@ -280,6 +384,8 @@ absl::StatusOr<Tensor> Store::HandBack(Call& call, const SavedView& view,
     if (stored.reuser != nullptr && stored.fetched.empty()) {
       FERRY_RETURN_IF_ERROR(call.stream.WaitFor(stored.offloaded));
     }
+    FERRY_RETURN_IF_ERROR(
+        DetachReaders(call, stored, FreshIdentity(), kNoIndex));
     scheduler_.Reopen(stored);
     stored.ForgetCopies();
     stored.fetched = Fence();
@@ -295,6 +401,12 @@ absl::StatusOr<Tensor> Store::HandBack(Call& call, const SavedView& view,
                       view.offset - stored.span_offset + stored.span_at);
 }
 
+void Store::Remove(Stored& stored) {
+  stored_.erase(stored.identity);
+  entries_.Delete(stored);
+  reporter_.TraceLevels();
+}
+
 void Store::Release(SavedView& view) {
   if (device_.InForkedChild()) return;
   // These outlive the lock.
@@ -302,29 +414,52 @@ void Store::Release(SavedView& view) {
   std::shared_ptr<StoredRecipe> recipe;
   Storage bytes = std::move(view.direct);
   Loan loan;
+  std::optional<Call> call;
   const MutexLock lock(&mutex_);
-  if (Stored* stored = view.stored; stored && --stored->handles == 0) {
-    scheduler_.Remove(*stored);
-    DeviceMover::Abandon(*stored);
-    bytes = std::move(stored->bytes);
-    loan = std::move(stored->loan);
-    recipe = std::move(stored->recipe);
-    stored_.erase(stored->identity);
-    entries_.Delete(*stored);
-    reporter_.TraceLevels();
+  if (Stored* stored = view.stored) {
+    if (view.purpose == SavedView::For::kOperation) {
+      stored->readers.erase(std::ranges::find(stored->readers, &view));
+    }
+    stored->saves -= view.purpose == SavedView::For::kBackward ? 1 : 0;
+    stored->unread -= view.unread ? 1 : 0;
+    const size_t before = scheduler_.device_bytes();
+    if (--stored->handles == 0) {
+      scheduler_.Remove(*stored);
+      DeviceMover::Abandon(*stored);
+      bytes = std::move(stored->bytes);
+      loan = std::move(stored->loan);
+      recipe = std::move(stored->recipe);
+      Remove(*stored);
+    } else if (stored->recomputable && stored->device != Form::kNone) {
+      mover_.Bind(call.emplace(*stored->writer));
+      scheduler_.DropIfSpent(*stored).IgnoreError();
+    }
+    if (view.purpose == SavedView::For::kBackward) {
+      learner_.meter().NoteRelease(before - scheduler_.device_bytes());
+    }
   }
-  if (learner_.IsCurrent(view.step)) learner_.Release(view.item);
+  if (learner_.IsCurrent(view.step)) {
+    learner_.Release(view.item);
+    if (!learner_.tracker().in_step()) UpdateInterests();
+  }
   views_.Delete(view);
   if (views_.live() == 0) self = std::move(self_);
 }
 
 absl::Status Store::Settle(Stream& stream) {
   Call call(stream);
-  const MutexLock lock(&mutex_);
-  mover_.Bind(call);
-  FERRY_RETURN_IF_ERROR(scheduler_.Settle());
-  reporter_.TraceLevels();
-  return recomputer_.checks().Collect();
+  {
+    const MutexLock lock(&mutex_);
+    mover_.Bind(call);
+    if (SchedulesFetches(options_)) FERRY_RETURN_IF_ERROR(BeginAside(call));
+    FERRY_RETURN_IF_ERROR(EndLineage(call));
+    FERRY_RETURN_IF_ERROR(scheduler_.Settle());
+    reporter_.TraceLevels();
+    FERRY_RETURN_IF_ERROR(learner_.EndPass());
+    UpdateInterests();
+    FERRY_RETURN_IF_ERROR(recomputer_.checks().Collect());
+  }
+  return EndCall(call);
 }
 
 absl::Status Store::Declare(StoredRecipe& recipe,
@@ -333,9 +468,10 @@ absl::Status Store::Declare(StoredRecipe& recipe,
   {
     const MutexLock lock(&mutex_);
     const Scopes::Scope& scope = scopes_.Current();
-    FERRY_RETURN_IF_ERROR(learner_.EnterStep(
+    const StepProfile::Item first =
         inputs.empty() ? StepProfile::Item()
-                       : Source::Of(inputs.front()).AsItem(scope.placement)));
+                       : Source::Of(inputs.front()).AsItem(scope.placement);
+    FERRY_RETURN_IF_ERROR(EnterStep(call, &first));
     std::vector<uint32_t> items;
     size_t size = 0;
     for (const Savable& savable : inputs) {
@@ -348,7 +484,7 @@ absl::Status Store::Declare(StoredRecipe& recipe,
       const RecipeState* maker = saved != stored_.end()
                                      ? saved->second->recipe.get()
                                      : recomputer_.ActiveMaker(identity).get();
-      if (maker != nullptr) {
+      if (maker != nullptr && !maker->is_operation()) {
         recipe.depth = std::max(recipe.depth, maker->depth + 1);
       }
     }
@@ -357,7 +493,8 @@ absl::Status Store::Declare(StoredRecipe& recipe,
       auto item = items.begin();
       for (const Savable& savable : inputs) {
         const Source input = Source::Of(savable);
-        SavedView& view = NewView(input, recipe.inputs.emplace_back());
+        SavedView& view = NewView(input, SavedView::For::kFunction,
+                                  recipe.inputs.emplace_back());
         if (IsManaged(input, scope.placement)) {
           FERRY_RETURN_IF_ERROR(Save(call, view, input, *item++, scope));
         } else {
@@ -367,7 +504,7 @@ absl::Status Store::Declare(StoredRecipe& recipe,
       recipe.active = true;
     }
   }
-  return call.is_timed() ? EndTiming(call) : absl::OkStatus();
+  return EndCall(call);
 }
 
 absl::Status Store::Produces(const std::shared_ptr<StoredRecipe>& recipe,
@@ -389,50 +526,6 @@ void Store::Forget(const StoredRecipe& recipe) {
   if (device_.InForkedChild()) return;
   const MutexLock lock(&mutex_);
   recomputer_.Forget(recipe);
-}
-
-Stored* Store::Missing(const StoredRecipe& recipe,
-                       const RecipeOutput& output) const {
-  const auto it = stored_.find(output.identity);
-  const bool missing = it != stored_.end() && it->second->recomputable &&
-                       it->second->recipe.get() == &recipe &&
-                       it->second->device == Form::kNone;
-  return missing ? it->second : nullptr;
-}
-
-absl::Status Store::Recompute(Call& call, const Stored& stored) {
-  const StoredRecipe& recipe = *stored.recipe;
-  Replay replay(recipe, *engine_, call.stream);
-  for (const SavedTensor& input : recipe.inputs) {
-    FERRY_ASSIGN_OR_RETURN(replay.inputs.emplace_back(),
-                           Restore(call, *input.view_, {}));
-  }
-  {
-    const MutexLock lock(&mutex_);
-    for (const RecipeOutput& output : recipe.outputs) {
-      if (const Stored* missing = Missing(recipe, output)) {
-        replay.wanted.push_back({output, missing->views});
-      }
-    }
-    FERRY_RETURN_IF_ERROR(recomputer_.Prepare(replay));
-  }
-  call.discarded.clear();
-  FERRY_RETURN_IF_ERROR(Annotate(replay.Run(), "recomputing a saved tensor"));
-
-  const MutexLock lock(&mutex_);
-  recomputer_.Finish(replay, stored.name);
-  for (const Replay::Wanted& wanted : replay.wanted) {
-    Stored* made = Missing(recipe, wanted.output);
-    if (made == nullptr) continue;
-    made->Hold(replay.results[wanted.output.index].storage(), call.stream);
-    scheduler_.Recomputed(*made);
-  }
-  // Held through this call, the function's other results are not evicted before
-  // backward has had a chance to ask for them.
-  for (const auto* tensors : {&replay.inputs, &replay.results}) {
-    for (const Tensor& t : *tensors) call.discarded.push_back(t.storage());
-  }
-  return absl::OkStatus();
 }
 
 absl::Status Store::CheckRecomputed() {
@@ -467,6 +560,11 @@ void Store::SetResident(const Storage& storage, bool resident) {
   }
 }
 
+void Store::SetGauge(MemoryGauge gauge) {
+  const MutexLock lock(&mutex_);
+  learner_.meter().swap_gauge(gauge);
+}
+
 absl::StatusOr<StepProfile> Store::Profile() {
   FenceSet outstanding;
   {
@@ -482,12 +580,16 @@ absl::StatusOr<StepProfile> Store::Profile() {
   FERRY_RETURN_IF_ERROR(MeasureBandwidth(*engine_));
   const MutexLock lock(&mutex_);
   FERRY_RETURN_IF_ERROR(observer_.Collect());
-  return learner_.tracker().last()->Profile(learner_.Rates());
+  FERRY_RETURN_IF_ERROR(recomputer_.prover().Collect());
+  return learner_.Profile();
 }
 
 SavedTensors::Stats Store::stats() {
   const MutexLock lock(&mutex_);
-  return reporter_.Stats(counts_, observer_, learner_.tracker());
+  recomputer_.prover().Collect().IgnoreError();
+  SavedTensors::Stats stats = reporter_.Stats(counts_, observer_, learner_);
+  stats.replayed_operations = recomputer_.operations_replayed();
+  return stats;
 }
 
 void Store::ResetPeaks() {
@@ -497,7 +599,10 @@ void Store::ResetPeaks() {
 
 std::string Store::TakeWarning() {
   const MutexLock lock(&mutex_);
-  return reporter_.Warning(scheduler_.TakeShortfall(), options_.device_budget);
+  const Scheduler::Shortfall worst = scheduler_.TakeShortfall();
+  return learner_.meter().enabled() && options_.device_budget == kUnlimited
+             ? reporter_.Warning(learner_.meter())
+             : reporter_.Warning(worst, options_.device_budget);
 }
 
 }  // namespace ferry::internal

@@ -1,10 +1,12 @@
 #ifndef FERRY_AUTOGRAD_HOOKS_STORE_H_
 #define FERRY_AUTOGRAD_HOOKS_STORE_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -12,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ferry/autograd_hooks/lineage.h"
 #include "ferry/autograd_hooks/offload/device_mover.h"
 #include "ferry/autograd_hooks/planning/pinning.h"
 #include "ferry/autograd_hooks/planning/scheduler.h"
@@ -24,6 +27,7 @@
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/autograd_hooks/saved_view.h"
 #include "ferry/autograd_hooks/scopes.h"
+#include "ferry/autograd_hooks/tape.h"
 #include "ferry/memory/base/mutex.h"
 
 namespace ferry::internal {
@@ -38,7 +42,7 @@ class Store : public std::enable_shared_from_this<Store> {
  public:
   Store(TransferEngine& engine, SavedTensorOptions options);
 
-  absl::StatusOr<SavedTensor> Pack(const Source& source, Stream& stream);
+  absl::StatusOr<SavedTensor> Pack(Source source, Stream& stream);
   absl::StatusOr<Tensor> Unpack(const SavedView& view, Stream& stream,
                                 const UnpackRequest& request);
   void Release(SavedView& view);
@@ -55,6 +59,9 @@ class Store : public std::enable_shared_from_this<Store> {
   void CloseScope(uint64_t id);
   void SetResident(const Storage& storage, bool resident);
 
+  void SetGauge(MemoryGauge gauge);
+  Tape::Interests interests() const { return interests_.load(); }
+
   absl::StatusOr<StepProfile> Profile();
   SavedTensors::Stats stats();
   void ResetPeaks();
@@ -66,27 +73,37 @@ class Store : public std::enable_shared_from_this<Store> {
   SaveCounts& counts() { return counts_; }
 
  private:
+  friend class Recorder;
+
   // One call of the trainer's. In a step that is being timed, two events
   // bracket it, and the time between such brackets is the trainer's own.
   struct Call : Caller {
     using Caller::Caller;
 
-    bool is_timed() const { return !timed.begin.empty(); }
-
     Observer::Interval timed;
     uint64_t timed_step = 0;
+    bool metered = false;  // Its own allocations are to be left out.
+    // Like `discarded`, these are dropped when no lock is held.
+    std::vector<std::shared_ptr<StoredRecipe>> recipes;
   };
+
+  absl::Status EnterStep(Call& call, const StepProfile::Item* next)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::Status BeginTiming(Call& call, size_t size)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status EndTiming(Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
+  // For work that is not one of the step's calls.
+  absl::Status BeginAside(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status EndCall(Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
+  void UpdateInterests() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Fits(size_t size) ABSL_LOCKS_EXCLUDED(mutex_);
 
   bool IsManaged(const Source& source, Placement placement) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // `owner` has to outlive the lock, because dropping it calls Release.
-  SavedView& NewView(const Source& source, SavedTensor& owner)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  SavedView& NewView(const Source& source, SavedView::For purpose,
+                     SavedTensor& owner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // The step's item for a storage, which is added if it is new.
   uint32_t FindItem(const Identity& identity, const StepProfile::Item& item)
@@ -96,12 +113,36 @@ class Store : public std::enable_shared_from_this<Store> {
   absl::Status Save(Call& call, SavedView& view, const Source& source,
                     uint32_t item, const Scopes::Scope& scope)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status SaveNew(Call& call, Stored& stored, const Source& source,
+  absl::Status SaveNew(Call& call, const SavedView& view, const Source& source,
                        const Scopes::Scope& scope)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status SaveAgain(Call& call, Stored& stored, const Source& source,
-                         Placement placement)
+  absl::Status SaveAgain(Call& call, const SavedView& view,
+                         const Source& source, Placement placement)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Remove(Stored& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // The operation that can make a storage again for backward, or null.
+  std::shared_ptr<StoredRecipe> MakerOf(const Identity& identity)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AllowRecompute(Stored& stored, std::shared_ptr<StoredRecipe> maker)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // With `wait`, it blocks for a proof that the device has yet to reach.
+  bool MayRecompute(const Stored& stored, bool wait)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckProofs(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // A storage may change from now on. Its present value becomes known as `old`
+  // to the operations that have read or made it.
+  absl::Status Retire(Call& call, const Identity& identity, const Identity& old)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status DetachReaders(Call& call, Stored& stored, const Identity& old,
+                             uint32_t item)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // From now on writes go unreported, so it retires what the trainer holds.
+  absl::Status EndLineage(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::StatusOr<Storage> Duplicate(Call& call, const Storage& storage) const;
 
   absl::StatusOr<Tensor> Restore(Call& call, const SavedView& view,
                                  const UnpackRequest& request)
@@ -114,6 +155,11 @@ class Store : public std::enable_shared_from_this<Store> {
   absl::Status Recompute(Call& call, const Stored& stored)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Runs one recipe whose inputs are at hand, and lets go of those.
+  absl::Status RunRecipe(Call& call, const StoredRecipe& recipe,
+                         std::vector<Stored*>& held)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
   // The entry for `output`, if only a run of `recipe` can bring it back.
   Stored* Missing(const StoredRecipe& recipe, const RecipeOutput& output) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -124,6 +170,7 @@ class Store : public std::enable_shared_from_this<Store> {
   // A restored storage keeps its address modulo this power of two.
   const size_t alignment_;
   SaveCounts counts_;
+  std::atomic<Tape::Interests> interests_;
 
   absl::Mutex mutex_;
   Scopes scopes_ ABSL_GUARDED_BY(mutex_);
@@ -135,6 +182,7 @@ class Store : public std::enable_shared_from_this<Store> {
   Recomputer recomputer_ ABSL_GUARDED_BY(mutex_);
   Reporter reporter_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<Identity, Stored*> stored_ ABSL_GUARDED_BY(mutex_);
+  Lineage lineage_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint64_t> resident_ ABSL_GUARDED_BY(mutex_);
   Recycler<Stored> entries_ ABSL_GUARDED_BY(mutex_);
   Recycler<SavedView> views_ ABSL_GUARDED_BY(mutex_);

@@ -46,6 +46,7 @@ absl::StatusOr<Storage> DeviceAllocator::Allocate(size_t size, Stream& stream) {
   stream.device().RunDeferred();
   FERRY_ASSIGN_OR_RETURN(Block block, AllocateBlock(size, stream));
   allocations_.Add();
+  allocated_bytes_.Add(size);
   return Storage(block.data, size, MemorySpace::kDevice, &stream.device(),
                  &stream, std::move(block.owner), live_bytes_);
 }
@@ -60,7 +61,8 @@ absl::StatusOr<Tensor> DeviceAllocator::AllocateTensor(
 DeviceAllocator::Stats DeviceAllocator::stats() const {
   return {.allocations = allocations_.value(),
           .live_bytes = live_bytes_->value(),
-          .peak_bytes = live_bytes_->peak()};
+          .peak_bytes = live_bytes_->peak(),
+          .allocated_bytes = allocated_bytes_.value()};
 }
 
 absl::StatusOr<DeviceAllocator::Block> DeviceAllocator::AllocateBlock(

@@ -24,6 +24,7 @@ class DeviceAllocator {
     uint64_t allocations = 0;
     uint64_t live_bytes = 0;
     uint64_t peak_bytes = 0;
+    uint64_t allocated_bytes = 0;  // Ever.
   };
 
   DeviceAllocator();
@@ -53,6 +54,7 @@ class DeviceAllocator {
 
  private:
   Counter allocations_;
+  Counter allocated_bytes_;
   std::shared_ptr<Gauge> live_bytes_;
 };
 

@@ -11,9 +11,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/string_view.h"
+#include "absl/strings/strip.h"
 #include "absl/time/time.h"
 #include "ferry/loader/batch_schema.h"
 #include "ferry/memory/base/byte_size.h"
@@ -39,6 +41,8 @@ constexpr absl::Duration kMaxTimeout = absl::Hours(24 * 365);
 
 static_assert(static_cast<int>(Compression::kLossless) ==
               SavedTensorsConfig::LOSSLESS);
+static_assert(static_cast<int>(RecomputeMode::kAuto) ==
+              SavedTensorsConfig::AUTO);
 static_assert(static_cast<int>(Placement::kKeep) == Rule::KEEP &&
               static_cast<int>(Placement::kOffload) == Rule::OFFLOAD &&
               static_cast<int>(Placement::kExclude) == Rule::EXCLUDE);
@@ -56,6 +60,7 @@ class Resolver {
     Read(config.pinned_pool());
     Read(config.loader());
     Read(config.readback());
+    Read(config.device());
     Read(config.saved_tensors());
     Read(config.buffers());
     Read(config.residency());
@@ -207,6 +212,28 @@ class Resolver {
     options_.readback.timeout = absl::ToChronoNanoseconds(timeout);
   }
 
+  void Read(const DeviceConfig& config) {
+    if (!config.has_memory_limit()) return;
+    MemoryLimit& limit = options_.saved_tensors.memory_limit;
+    absl::string_view text = absl::StripAsciiWhitespace(config.memory_limit());
+    double percent = 0;
+    if (absl::EqualsIgnoreCase(text, "auto")) {
+      limit = MemoryLimit::Auto();
+    } else if (!absl::ConsumeSuffix(&text, "%")) {
+      limit.bytes = ParseByteSize(text).value_or(0);
+    } else if (absl::SimpleAtod(text, &percent) && percent > 0 &&
+               percent <= 100) {
+      limit.share = percent / 100;
+    } else {
+      limit.bytes = 0;
+    }
+    if (limit.bytes > 0) return;
+    Refuse("device.memory_limit",
+           absl::StrCat(Quote(config.memory_limit()),
+                        " is not a limit; write \"auto\", a size such as "
+                        "\"20GiB\", or a share of the card such as \"90%\""));
+  }
+
   void Read(const SavedTensorsConfig& config) {
     SavedTensorOptions& saved = options_.saved_tensors;
     if (config.has_device_budget()) {
@@ -219,6 +246,13 @@ class Resolver {
     saved.compression =
         Choice<Compression>("saved_tensors.compression", config.compression(),
                             SavedTensorsConfig::Compression_MAX);
+    saved.recompute =
+        Choice<RecomputeMode>("saved_tensors.recompute", config.recompute(),
+                              SavedTensorsConfig::Recompute_MAX);
+    if (saved.memory_limit.is_set()) {
+      if (!config.has_compression()) saved.compression = Compression::kLossless;
+      if (!config.has_recompute()) saved.recompute = RecomputeMode::kAuto;
+    }
     saved.verify_recompute = config.verify_recompute();
     for (int i = 0; i < Length("saved_tensors.rules", config.rules_size());
          ++i) {
@@ -402,6 +436,14 @@ RuntimeConfig ConfigFromOptions(const RuntimeOptions& options) {
   saved.set_min_size(FormatBytesExactly(policy.min_size));
   saved.set_compression(
       static_cast<SavedTensorsConfig::Compression>(policy.compression));
+  saved.set_recompute(
+      static_cast<SavedTensorsConfig::Recompute>(policy.recompute));
+  if (const MemoryLimit& limit = policy.memory_limit; limit.is_set()) {
+    config.mutable_device()->set_memory_limit(
+        limit.bytes != kUnlimited ? FormatBytesExactly(limit.bytes)
+        : limit.share == 1        ? "auto"
+                                  : absl::StrCat(100 * limit.share, "%"));
+  }
   saved.set_verify_recompute(policy.verify_recompute);
   for (const SavedTensorOptions::Rule& given : policy.rules) {
     Rule& rule = *saved.add_rules();

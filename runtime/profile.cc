@@ -44,12 +44,21 @@ absl::StatusOr<StepProfile> ToStep(const RuntimeProfile& profile) {
                           .placement = static_cast<Placement>(item.placement()),
                           .held = item.held()});
   }
-  for (const RuntimeProfile::Recipe& recipe : profile.recipes()) {
-    step.recipes.push_back(
-        {.inputs = {recipe.inputs().begin(), recipe.inputs().end()},
-         .outputs = {recipe.outputs().begin(), recipe.outputs().end()},
-         .nanos = recipe.nanos()});
+  const auto add = [&](const RuntimeProfile::Recipe& recipe) -> auto& {
+    return step.recipes.emplace_back(StepProfile::Recipe{
+        .inputs = {recipe.inputs().begin(), recipe.inputs().end()},
+        .outputs = {recipe.outputs().begin(), recipe.outputs().end()},
+        .nanos = recipe.nanos()});
+  };
+  for (const RuntimeProfile::Recipe& recipe : profile.recipes()) add(recipe);
+  for (const RuntimeProfile::Operation& operation : profile.operations()) {
+    StepProfile::Recipe& recipe = add(operation.recipe());
+    recipe.is_operation = true;
+    recipe.position = operation.position();
+    recipe.in_place = operation.in_place();
+    recipe.name = operation.name();
   }
+  if (profile.has_pinned_limit()) step.pinned_limit = profile.pinned_limit();
   for (const Event& event : profile.events()) {
     if (!Event::Kind_IsValid(event.kind())) {
       return absl::InvalidArgumentError(
@@ -58,6 +67,9 @@ absl::StatusOr<StepProfile> ToStep(const RuntimeProfile& profile) {
     step.events.push_back({.kind = static_cast<EventKind>(event.kind()),
                            .index = event.index(),
                            .compute_nanos = event.compute_nanos()});
+    if (profile.config().device().has_memory_limit()) {
+      step.memory.push_back({event.other_bytes(), event.growth_bytes()});
+    }
   }
   step.rates = {.upload = profile.rates().upload(),
                 .download = profile.rates().download(),
@@ -88,7 +100,17 @@ std::string SerializeProfile(const Recording& recording) {
     entry.set_held(item.held);
   }
   for (const StepProfile::Recipe& recipe : step.recipes) {
-    RuntimeProfile::Recipe& entry = *profile.add_recipes();
+    RuntimeProfile::Operation* operation = nullptr;
+    if (recipe.is_operation) {
+      if (recipe.outputs.empty()) continue;
+      operation = profile.add_operations();
+      operation->set_position(recipe.position);
+      operation->set_in_place(recipe.in_place);
+      operation->set_name(RepairUtf8(recipe.name));
+    }
+    RuntimeProfile::Recipe& entry = operation != nullptr
+                                        ? *operation->mutable_recipe()
+                                        : *profile.add_recipes();
     entry.mutable_inputs()->Add(recipe.inputs.begin(), recipe.inputs.end());
     entry.mutable_outputs()->Add(recipe.outputs.begin(), recipe.outputs.end());
     entry.set_nanos(recipe.nanos);
@@ -98,6 +120,13 @@ std::string SerializeProfile(const Recording& recording) {
     entry.set_kind(static_cast<Event::Kind>(event.kind));
     entry.set_index(event.index);
     entry.set_compute_nanos(event.compute_nanos);
+    if (step.memory.empty()) continue;
+    const StepProfile::Memory& memory = step.memory[profile.events_size() - 1];
+    entry.set_other_bytes(memory.other);
+    entry.set_growth_bytes(memory.growth);
+  }
+  if (step.pinned_limit != kUnlimited) {
+    profile.set_pinned_limit(step.pinned_limit);
   }
   RuntimeProfile::Rates& rates = *profile.mutable_rates();
   rates.set_upload(step.rates.upload);

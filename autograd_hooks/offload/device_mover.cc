@@ -53,6 +53,12 @@ absl::Status DeviceMover::RefuseCapture(const Stream& stream) {
       "fits and remove any OFFLOAD rule, or run the step without a graph");
 }
 
+// What the scheduler has evicted in this call has yet to be freed.
+absl::Status DeviceMover::RefuseIfFull(size_t size) const {
+  if (questions_.fits(size)) return absl::OkStatus();
+  return absl::ResourceExhaustedError("device.memory_limit has no room");
+}
+
 absl::Status DeviceMover::LaunchCopy(Payload& payload) {
   if (payload.batch == nullptr) return absl::OkStatus();
   FERRY_RETURN_IF_ERROR(RefuseCapture(*payload.writer));
@@ -115,6 +121,7 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   // This may be a later call than the save, on another stream.
   Stream& stream = *payload.writer;
   FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
+  FERRY_RETURN_IF_ERROR(RefuseIfFull(capacity));
   FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, stream));
   FERRY_ASSIGN_OR_RETURN(
       PinnedPool::Scattered host,
@@ -193,7 +200,7 @@ absl::Status DeviceMover::Drop(Entry& entry) {
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(LaunchCopy(payload));
   // See Note [Checking recomputed tensors].
-  if (entry.recomputable && entry.may_change) {
+  if (entry.recomputable && entry.may_change && !payload.views.is_sealed()) {
     Stream& writer = *payload.writer;
     FERRY_RETURN_IF_ERROR(RefuseCapture(writer));
     FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, writer));
@@ -223,6 +230,7 @@ absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
   assert(entry.host != Form::kNone && !payload.bytes);
   Stream& stream = caller_->stream;
   FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
+  if (!urgent) FERRY_RETURN_IF_ERROR(RefuseIfFull(entry.fetched_size()));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
                                               entry.fetched_size(), stream));
   const bool in_stream = GoesInStream(payload.host_copy);

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
@@ -37,9 +39,17 @@ struct Caller {
 // Thread-compatible.
 class DeviceMover final : public Mover {
  public:
+  // What only the mover's owner knows.
+  struct Questions {
+    // Whether the memory limit has room for an allocation that could wait.
+    std::function<bool(size_t size)> fits;
+    std::function<bool(Entry&)> may_recompute;
+  };
+
   DeviceMover(TransferEngine& engine, Observer& observer,
-              PinningPolicy& pinning)
+              PinningPolicy& pinning, Questions questions)
       : engine_(engine),
+        questions_(std::move(questions)),
         observer_(observer),
         pinning_(pinning),
         host_copies_(engine.pinned_pool()),
@@ -56,6 +66,9 @@ class DeviceMover final : public Mover {
   absl::Status Drop(Entry& entry) override;
   absl::Status Fetch(Entry& entry, bool urgent) override;
   absl::Status Acquire(Entry& entry) override;
+  bool MayRecompute(Entry& entry) override {
+    return questions_.may_recompute(entry);
+  }
   bool HeldElsewhere(const Entry& entry) const override;
 
   // Call it before a payload is destroyed or given other bytes. It needs no
@@ -76,7 +89,10 @@ class DeviceMover final : public Mover {
                                  Stream& stream,
                                  absl::FunctionRef<absl::Status()> launch);
 
+  absl::Status RefuseIfFull(size_t size) const;
+
   TransferEngine& engine_;
+  const Questions questions_;
   Observer& observer_;
   PinningPolicy& pinning_;
   HostCopyAllocator host_copies_;

@@ -66,6 +66,8 @@ struct Entry {
   DType dtype = DType::kBytes;
   Placement placement = Placement::kAuto;
   bool recomputable = false;
+  // It keeps its bytes, but may become recomputable instead of being offloaded.
+  bool has_fallback = false;
   // Whoever holds it may write to it at any time, even after a use.
   bool may_change = false;
   // See Note [Unfinished entries].
@@ -75,6 +77,8 @@ struct Entry {
   const void* address = nullptr;
   uint32_t item = kNoIndex;  // Its place in the plan.
   int busy = 0;              // Calls of Unpack in progress.
+  uint32_t saves = 0;        // The trainer's handles on it.
+  uint32_t unread = 0;       // Recipes that have yet to read it.
 
   // The scheduler's.
   State state = State::kAway;
@@ -115,6 +119,9 @@ class Mover {
 
   // Makes compute wait until what is on the device can be read.
   virtual absl::Status Acquire(Entry& entry) = 0;
+
+  // Whether the fallback of an entry that has to leave can be relied on.
+  virtual bool MayRecompute(Entry& /*entry*/) { return false; }
 
   // Whether the trainer holds the uncompressed bytes too.
   virtual bool HeldElsewhere(const Entry& entry) const = 0;

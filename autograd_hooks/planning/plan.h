@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "ferry/autograd_hooks/options.h"
 
 namespace ferry::internal {
 
@@ -14,7 +15,9 @@ namespace ferry::internal {
 inline constexpr uint32_t kNoIndex = std::numeric_limits<uint32_t>::max();
 
 // Recompute functions whose inputs are recomputed are followed this deep.
-inline constexpr int kMaxRecipeDepth = 8;
+inline constexpr int MaxRecipeDepth(RecomputeMode mode) {
+  return mode == RecomputeMode::kAuto ? 256 : 8;
+}
 
 // Smaller storages free too little to be worth a move, while there are others.
 inline constexpr size_t kSmallSize = size_t{1} << 20;
@@ -27,6 +30,9 @@ struct Plan {
   struct Item {
     // When the item is needed, by backward or for recompute. Ascending.
     absl::InlinedVector<uint32_t, 2> uses;
+    // For each of those, the use from which it may be fetched. Where this is
+    // missing or kNoIndex, it is fetched once there is room.
+    absl::InlinedVector<uint32_t, 2> fetch_from;
     // The budget will force it out, so its copy should start at once.
     bool offload = false;
     // The trainer will hold it anyway.
@@ -50,6 +56,8 @@ struct Plan {
   size_t small_size = kSmallSize;
   // The share of the possible savings from compression and recompute taken.
   double effort = 0;
+  // False to fetch only on demand, which shows what room fetches could use.
+  bool prefetches = true;
 };
 
 }  // namespace ferry::internal

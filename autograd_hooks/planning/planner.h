@@ -20,7 +20,8 @@ struct PlannerHints {
 };
 
 // Chooses for each item of a valid profile whether it is kept, compressed,
-// offloaded or recomputed, so as to meet the budget in the least modelled time.
+// offloaded or recomputed, so as to meet the budget, the bytes of the memory
+// limit and the pinned limit in the least modelled time.
 //
 // Note [Planning in one dimension]
 // A byte saved by compression or recompute is worth the same wherever the item

@@ -28,7 +28,13 @@ constexpr size_t kOftenSaved = 4;
 // of only so many saves.
 constexpr size_t kMaxSaveTimes = 4096;
 
-enum Rank : uint8_t { kLastResort, kOrdinary, kLeaving, kPlacedLeaving };
+enum Rank : uint8_t {
+  kLastResort,
+  kOrdinary,
+  kFallback,
+  kLeaving,
+  kPlacedLeaving
+};
 
 }  // namespace
 
@@ -38,7 +44,8 @@ void Scheduler::SetState(Entry& entry, State state) {
 
 inline bool Scheduler::MayBeVictim(const Entry& entry) const {
   return entry.placement == Placement::kOffload ||
-         (entry.placement == Placement::kAuto && budget_ != kUnlimited);
+         (entry.placement == Placement::kAuto &&
+          (budget_ != kUnlimited || has_ceiling_));
 }
 
 inline Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
@@ -48,8 +55,12 @@ inline Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
     return {placed ? kPlacedLeaving : kLeaving, kNever - entry.copy_serial,
             entry.serial};
   }
-  const bool stays = entry.small || (entry.save_times.size() >= kOftenSaved &&
-                                     entry.next_use != kNever);
+  if (entry.has_fallback && !entry.small) {
+    return {kFallback, entry.next_use, entry.serial};
+  }
+  const bool stays =
+      entry.small || (entry.save_times.size() >= kOftenSaved &&
+                      entry.next_use != kNever && !entry.recomputable);
   return {stays ? kLastResort : kOrdinary, entry.next_use, entry.serial};
 }
 
@@ -110,7 +121,9 @@ void Scheduler::Account(Entry& entry, bool add) {
 inline uint64_t Scheduler::NextUse(const Entry& entry) const {
   if (plan_ == nullptr) {
     const size_t saves = entry.save_times.size();
-    if (entry.uses >= saves) return kNever;
+    if (entry.uses >= saves) {
+      return entry.unread > 0 ? kNever - entry.save_times.front() : kNever;
+    }
     return kNever - entry.save_times[saves - 1 - entry.uses];
   }
   const Plan::Item* advice = Advice(entry);
@@ -206,7 +219,7 @@ absl::Status Scheduler::Encode(Entry& entry) {
   return absl::OkStatus();
 }
 
-absl::Status Scheduler::SaveAgain(Entry& entry) {
+absl::Status Scheduler::SaveAgain(Entry& entry, bool foretells_use) {
   ReclaimBorrowed(Phase::kSaving);
   Change(entry, [&] {
     auto& times = entry.save_times;
@@ -214,11 +227,16 @@ absl::Status Scheduler::SaveAgain(Entry& entry) {
       times.erase(times.begin(), times.begin() + kMaxSaveTimes / 2);
       entry.uses -= std::min<uint32_t>(entry.uses, kMaxSaveTimes / 2);
     }
-    times.push_back(++serial_);
+    if (foretells_use) times.push_back(++serial_);
     entry.next_use = NextUse(entry);
   });
   FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
   return Admit(entry);
+}
+
+absl::Status Scheduler::Poll(size_t incoming) {
+  FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
+  return Enforce(window_, nullptr, incoming);
 }
 
 // Starts the copies that are due, and evicts until the budget holds again.
@@ -251,6 +269,7 @@ void Scheduler::Restart(Entry& entry) {
     entry.host = Form::kNone;
     entry.host_size = 0;
     entry.leaving = entry.ahead = false;
+    entry.recomputable = entry.has_fallback = false;
   });
 }
 
@@ -269,8 +288,20 @@ void Scheduler::Recomputed(Entry& entry) {
   });
 }
 
+absl::Status Scheduler::PrepareReplay(size_t size) {
+  ReclaimBorrowed(Phase::kUsing);
+  return Enforce(window_, nullptr, size);
+}
+
+absl::Status Scheduler::DropIfSpent(Entry& entry) {
+  const bool spent = entry.recomputable && entry.device != Form::kNone &&
+                     !entry.unfinished && entry.saves == 0 &&
+                     entry.unread == 0 && entry.busy == 0;
+  return spent ? Drop(entry) : absl::OkStatus();
+}
+
 inline bool Scheduler::StaysInPlace(const Entry& entry) const {
-  return !ranked_ && entry.state == State::kManaged &&
+  return !ranked_ && !AboveCeiling(0) && entry.state == State::kManaged &&
          entry.device == Form::kPlain && entry.host == Form::kNone &&
          !entry.recomputable && entry.placement != Placement::kOffload &&
          borrowed_.empty() && away_.map.empty() && polled_.map.empty();
@@ -288,7 +319,11 @@ absl::Status Scheduler::PrepareUse(Entry& entry) {
   }
   ReclaimBorrowed(Phase::kUsing);
   FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kUsing));
-  return Enforce(window_, nullptr);
+  const bool away = entry.state == State::kAway;
+  const bool coded = (away ? entry.host : entry.device) == Form::kCoded;
+  return Enforce(
+      window_, nullptr,
+      (away ? entry.fetched_size() : 0) + (coded ? entry.restored_size() : 0));
 }
 
 absl::Status Scheduler::Use(Entry& entry) {
@@ -350,10 +385,17 @@ void Scheduler::ReclaimBorrowed(Phase phase) {
   }
 }
 
-absl::Status Scheduler::Enforce(size_t window, Entry* just_saved) {
+absl::Status Scheduler::Enforce(size_t window, Entry* just_saved,
+                                size_t incoming) {
   const auto over = [&] {
-    return managed_bytes_ > budget_ || placed_leaving_bytes_ > window;
+    return managed_bytes_ > budget_ || placed_leaving_bytes_ > window ||
+           AboveCeiling(incoming);
   };
+  if (AboveCeiling(incoming)) {
+    // There is no room in which a copy could overlap compute.
+    ReclaimBorrowed(Phase::kSettling);
+    just_saved = nullptr;
+  }
   if (!ranked_ && over()) RankVictims();
   while (over() && !victims_.map.empty()) {
     Entry& victim = *victims_.map.rbegin()->second;
@@ -373,6 +415,14 @@ absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {
     return absl::OkStatus();
   }
   MarkFinished(entry);
+  if (entry.has_fallback && entry.host == Form::kNone &&
+      mover_.MayRecompute(entry)) {
+    Change(entry, [&] {
+      entry.has_fallback = false;
+      entry.recomputable = true;
+    });
+    return Drop(entry);
+  }
   if (!just_saved && borrowed_.size() < kMaxBorrowed && HeldByTrainer(entry)) {
     // The trainer mostly lets go soon, so the copy starts all the same.
     FERRY_RETURN_IF_ERROR(Optional(StartCopy(entry)));
@@ -427,6 +477,7 @@ absl::Status Scheduler::Fetch(Entry& entry, bool urgent) {
 
 // Fetches the entries that are needed next, from use `from` on, while they fit.
 absl::Status Scheduler::Prefetch(uint64_t from) {
+  if (plan_ != nullptr && !plan_->prefetches) return absl::OkStatus();
   Plan::ComingSaves coming;
   size_t headroom = 0;
   if (plan_ != nullptr && from < plan_->coming_saves.size()) {
@@ -442,20 +493,39 @@ absl::Status Scheduler::Prefetch(uint64_t from) {
         placed_ahead_bytes_ + size > std::max(window_ / 2, size)) {
       break;
     }
-    size_t needed = managed_bytes_ + size;
-    if (plan_ != nullptr && entry.next_use >= coming.before_use) {
-      needed += coming.growth;
+    size_t needed = size;
+    size_t in_use = 0;
+    if (const uint32_t planned = PlannedFetch(entry); planned != kNoIndex) {
+      if (from < planned) break;
+    } else {
+      if (plan_ != nullptr && entry.next_use >= coming.before_use) {
+        needed += coming.growth;
+      }
+      // A fetch leaves room in the budget for what the trainer is using, unless
+      // compute would soon have to wait for it.
+      const bool pressing = ahead_bytes_ == 0 && entry.next_use - from <= 4;
+      if (!pressing) {
+        needed += headroom;
+        in_use = in_use_bytes_;
+      }
     }
-    // A fetch leaves room in the budget for what the trainer is using, unless
-    // compute would soon have to wait for it.
-    const bool pressing = ahead_bytes_ == 0 && entry.next_use - from <= 4;
-    if (!pressing) needed += in_use_bytes_ + headroom;
-    if (needed > budget_) break;
+    if (managed_bytes_ + in_use + needed > budget_ || AboveCeiling(needed)) {
+      break;
+    }
     if (const absl::Status status = Fetch(entry, false); !status.ok()) {
       return Optional(status);
     }
   }
   return absl::OkStatus();
+}
+
+// The use from which the plan would fetch `entry`, or kNoIndex.
+uint32_t Scheduler::PlannedFetch(const Entry& entry) const {
+  const Plan::Item* advice = Advice(entry);
+  if (advice == nullptr) return kNoIndex;
+  const size_t next = std::ranges::lower_bound(advice->uses, entry.next_use) -
+                      advice->uses.begin();
+  return next < advice->fetch_from.size() ? advice->fetch_from[next] : kNoIndex;
 }
 
 // Lets a move that only saves time fail for want of memory.
@@ -469,8 +539,10 @@ void Scheduler::NotePeaks() {
   const auto raise = [](size_t& peak, size_t now) {
     peak = std::max(peak, now);
   };
-  const size_t on_device = ledger_.device_plain + ledger_.device_coded;
-  const size_t covered = std::max(budget_, managed_bytes_);
+  const size_t on_device = device_bytes();
+  const size_t allowed =
+      std::min(budget_, static_cast<size_t>(std::max<int64_t>(ceiling_, 0)));
+  const size_t covered = std::max(allowed, managed_bytes_);
   raise(ledger_.peak_live, ledger_.live);
   raise(ledger_.peak_managed, managed_bytes_);
   const size_t excess = on_device - std::min(on_device, covered);

@@ -1,6 +1,7 @@
 #ifndef FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_
 #define FERRY_AUTOGRAD_HOOKS_PLANNING_SCHEDULER_H_
 
+#include <algorithm>
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +14,7 @@
 #include "absl/status/status.h"
 #include "ferry/autograd_hooks/planning/entry.h"
 #include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/memory/base/byte_size.h"
 
 namespace ferry::internal {
 
@@ -27,6 +29,11 @@ namespace ferry::internal {
 // and entries whose bytes the trainer holds too, which dropping would not free.
 // The finished ones are looked at again in every call, so there are at most
 // kMaxBorrowed.
+//
+// Note [The ceiling]
+// Under a memory limit the caller also sets a ceiling before each call: what
+// the limit leaves beside the trainer's own memory. It applies to every entry
+// on the device, managed or not, and entries leave until they are below it.
 //
 // Note [Unfinished entries]
 // An entry is unfinished while the trainer may write to its bytes without
@@ -68,7 +75,22 @@ class Scheduler {
     size_t live_bytes = 0;
   };
 
-  Scheduler(Mover& mover, size_t budget) : mover_(mover), budget_(budget) {}
+  Scheduler(Mover& mover, size_t budget, bool has_ceiling = false)
+      : mover_(mover), budget_(budget), has_ceiling_(has_ceiling) {}
+
+  // See Note [The ceiling]. It may be negative.
+  void SetCeiling(int64_t ceiling) { ceiling_ = ceiling; }
+
+  // What may yet be added within both the budget and the ceiling.
+  int64_t room() const {
+    return std::min(Signed(budget_) - Signed(managed_bytes_),
+                    ceiling_ - Signed(device_bytes()));
+  }
+
+  size_t device_bytes() const {
+    return ledger_.device_plain + ledger_.device_coded;
+  }
+  size_t managed_bytes() const { return managed_bytes_; }
 
   // Follows `plan` from now on. With none, entries are expected back in the
   // reverse order of their saves, and leave only when the budget is full.
@@ -85,14 +107,23 @@ class Scheduler {
   // as it is finished. It must be removed afterwards even if this fails.
   absl::Status Add(Entry& entry, size_t coded_capacity);
 
-  // Notes another save of an entry, perhaps with a new `item`.
-  absl::Status SaveAgain(Entry& entry);
+  // Notes another save of an entry, perhaps with a new `item`. One that is made
+  // for a recorded operation does not foretell a use.
+  absl::Status SaveAgain(Entry& entry, bool foretells_use = true);
+
+  // Deals with the entries that the trainer has let go of since the last call,
+  // and evicts until `incoming` more bytes fit under the ceiling.
+  absl::Status Poll(size_t incoming = 0);
+
+  // Gives an unfinished entry a way to be recomputed: for `certain`, so that it
+  // is dropped once it is finished, or else as a fallback.
+  void AllowRecompute(Entry& entry, bool certain);
 
   // Forgets an entry's copies: it is again the whole, uncompressed storage.
   void Restart(Entry& entry);
 
-  // Makes an entry unfinished again. Its bytes are on the device, and
-  // from now on they are the only form that it has.
+  // Makes an entry unfinished again. Its bytes are on the device, and from now
+  // on they are the only form that it has.
   void Reopen(Entry& entry);
 
   // Gives an entry another placement.
@@ -100,6 +131,12 @@ class Scheduler {
 
   // Notes that a recomputable entry's bytes are on the device again.
   void Recomputed(Entry& entry);
+
+  // Evicts until a recipe's results of `size` bytes fit under the ceiling.
+  absl::Status PrepareReplay(size_t size);
+
+  // Drops a recomputed entry if nothing is going to read it.
+  absl::Status DropIfSpent(Entry& entry);
 
   // Using an entry takes two calls, between which the caller can free what was
   // evicted. The first only evicts. The second makes the entry's bytes
@@ -122,6 +159,10 @@ class Scheduler {
   // Victims leave in descending order.
   using VictimKey = std::tuple<int, uint64_t, uint64_t>;
   using AwayKey = std::pair<uint64_t, uint64_t>;
+
+  static int64_t Signed(size_t size) {
+    return static_cast<int64_t>(std::min(size, 1024 * kMaxBytes));
+  }
 
   enum class Phase : uint8_t { kSaving, kSettling, kUsing };
 
@@ -191,16 +232,22 @@ class Scheduler {
   absl::Status Admit(Entry& entry);
   void ReclaimBorrowed(Phase phase);
   absl::Status Drop(Entry& entry);
-  absl::Status Enforce(size_t window, Entry* just_saved);
+  bool AboveCeiling(size_t incoming) const {
+    return Signed(device_bytes() + incoming) > ceiling_;
+  }
+  absl::Status Enforce(size_t window, Entry* just_saved, size_t incoming = 0);
   absl::Status Evict(Entry& entry, bool just_saved);
   absl::Status StartCopy(Entry& entry);
   absl::Status Fetch(Entry& entry, bool urgent);
   absl::Status Prefetch(uint64_t from);
+  uint32_t PlannedFetch(const Entry& entry) const;
   absl::Status Optional(absl::Status status);
   void NotePeaks();
 
   Mover& mover_;
   const size_t budget_;
+  const bool has_ceiling_;
+  int64_t ceiling_ = Signed(kUnlimited);
   std::shared_ptr<const Plan> plan_;
   uint32_t uses_ = 0;
   uint64_t serial_ = 0;

@@ -2,6 +2,7 @@
 // See Note [Unfinished entries].
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 
 #include "absl/container/inlined_vector.h"
@@ -93,15 +94,25 @@ void Scheduler::UpdatePolling(Entry& entry) {
 }
 
 void Scheduler::Reopen(Entry& entry) {
-  if (entry.host != Form::kNone) {
+  if (entry.host != Form::kNone || entry.recomputable || entry.has_fallback) {
     Change(entry, [&] {
       entry.host = Form::kNone;
       entry.host_size = 0;
+      entry.recomputable = entry.has_fallback = false;
     });
   }
-  entry.recomputable = false;
   entry.unfinished = true;
   UpdatePolling(entry);
+}
+
+void Scheduler::AllowRecompute(Entry& entry, bool certain) {
+  assert(entry.unfinished && entry.host == Form::kNone);
+  Change(entry, [&] {
+    entry.coded_capacity = 0;
+    entry.recomputable = certain;
+    entry.has_fallback = !certain;
+    if (certain) entry.state = Entry::State::kHeld;
+  });
 }
 
 // A copy that starts only when the trainer lets go has had no compute to hide

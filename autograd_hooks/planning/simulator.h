@@ -14,6 +14,12 @@
 namespace ferry::internal {
 
 struct Simulation {
+  struct Read {
+    uint32_t item = 0;
+    uint32_t use = 0;
+    size_t fetched = 0;  // The bytes that it had to fetch on demand.
+  };
+
   double nanos = 0;
   Scheduler::Ledger ledger;
   size_t codings = 0;
@@ -21,11 +27,20 @@ struct Simulation {
   std::vector<size_t> offloaded;
   // The most that was on the device after the last item had left it.
   size_t peak_after_leaving = 0;
+  size_t peak_pinned = 0;  // Copies, and room for spills.
+  size_t overshoot = 0;    // The most by which the memory limit was exceeded.
+  // How often each recipe ran.
+  std::vector<uint32_t> runs;
+  // Each time that backward or a recipe read an item, in order.
+  std::vector<Read> reads;
+  // For each use, the least Scheduler::room() from its start to the next one's.
+  std::vector<int64_t> room;
 };
 
 // Runs the real scheduler through a valid profile's events, against a model of
 // one compute stream and a PCIe link that carries one copy at a time each way.
-// `plan` may be null. Takes O(n log n).
+// `plan` may be null. Of a memory limit it reads only the bytes. Takes
+// O(n log n).
 Simulation Simulate(const StepProfile& profile,
                     std::shared_ptr<const Plan> plan,
                     const SavedTensorOptions& options);

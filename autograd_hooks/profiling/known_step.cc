@@ -11,6 +11,7 @@
 
 #include "ferry/autograd_hooks/planning/planner.h"
 #include "ferry/autograd_hooks/planning/sizing.h"
+#include "ferry/autograd_hooks/planning/transfers.h"
 
 namespace ferry::internal {
 namespace {
@@ -25,6 +26,9 @@ constexpr uint64_t kRefreshPeriod = 512;
 // A compressed size may exceed the plan's by this share of the original size,
 // or fall short of it by five times that, before the plan is made again.
 constexpr double kFractionTolerance = 0.004;
+
+// Pressures within this share of each other count as equal.
+constexpr double kSameSize = 0.002;
 
 int64_t TotalNanos(const std::vector<std::pair<uint32_t, int64_t>>& calls) {
   int64_t total = 0;
@@ -44,7 +48,7 @@ void KnownStep::Adopt(StepProfile& seen) {
   total_bytes_ = 0;
   for (const StepProfile::Item& item : outline_.items)
     total_bytes_ += item.size;
-  plan_ = nullptr;
+  plans_.Outdate();
 }
 
 void KnownStep::Repeat(StepProfile& seen, bool timed) {
@@ -52,23 +56,28 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
     for (double& fraction : coded_fractions_) {
       if (fraction > kWorstUsefulFraction) fraction = 0;
     }
-    plan_ = nullptr;
+    plans_.Outdate();
   }
   bool same_sizes = true;
   bool same_details = true;
+  size_t bytes = 0;
   for (size_t i = 0; i < seen.items.size(); ++i) {
     const StepProfile::Item& now = seen.items[i];
     const StepProfile::Item& before = outline_.items[i];
+    bytes += now.size;
     same_sizes &= now.size == before.size;
     same_details &= now.held == before.held &&
                     now.placement == before.placement &&
                     now.span_size == before.span_size;
   }
   if (!same_sizes) {
-    if (settled()) plan_ = nullptr;  // What to recompute is chosen again.
+    if (settled()) plans_.Outdate();  // What to recompute is chosen again.
     count_at_resize_ = count_;
   }
   if (same_sizes ? !same_details : timed) Adopt(seen);
+  repeats_at_size_ =
+      std::exchange(last_bytes_, bytes) == bytes ? repeats_at_size_ + 1 : 0;
+  resized_for_good_ = bytes != total_bytes_ && repeats_at_size_ >= 3;
 }
 
 void KnownStep::Learn(const Measurements& measurements) {
@@ -77,7 +86,7 @@ void KnownStep::Learn(const Measurements& measurements) {
     const auto now = static_cast<double>(TotalNanos(measurements.call_nanos));
     if (++timed_count_ <= kStepsToLearnRecipes ||
         std::abs(now - before) > 0.05 * now) {
-      plan_ = nullptr;
+      plans_.Outdate();
     }
     call_nanos_ = measurements.call_nanos;
   }
@@ -85,69 +94,173 @@ void KnownStep::Learn(const Measurements& measurements) {
     recipe_nanos_[recipe] = std::max<int64_t>(nanos, 1);
   }
   for (const auto& [item, fraction] : measurements.coded_fractions) {
+    if (item >= coded_fractions_.size()) continue;
     double& known = coded_fractions_[item];
     if (known == 0 || fraction > known + kFractionTolerance ||
         fraction < known - 5 * kFractionTolerance) {
       known = fraction;
-      plan_ = nullptr;
+      plans_.Outdate();
     }
   }
+}
+
+void KnownStep::LearnMemory(MemoryTrace trace) {
+  // A call that failed may have been measured and not recorded.
+  const size_t calls =
+      std::ranges::count_if(outline_.events, IsCall, &StepProfile::Event::kind);
+  if (trace.calls.size() == calls && memory_.Learn(std::move(trace))) {
+    plans_.Outdate();
+  }
+}
+
+std::pair<int64_t, int64_t> KnownStep::ForwardAndStepNanos() const {
+  uint32_t forward_calls = 0;
+  for (const StepProfile::Event& event : outline_.events) {
+    if (event.kind == StepProfile::EventKind::kUse) break;
+    forward_calls += IsCall(event.kind) ? 1 : 0;
+  }
+  int64_t forward = 0;
+  for (const auto& [call, nanos] : call_nanos_) {
+    if (call <= forward_calls) forward += nanos;
+  }
+  return {forward, TotalNanos(call_nanos_)};
+}
+
+bool KnownStep::WantsGraph() const {
+  return graph_ == nullptr || departures_ >= departures_to_record_;
+}
+
+void KnownStep::SetGraph(OperationGraph graph) {
+  graph_ = std::make_shared<const OperationGraph>(std::move(graph));
+  coded_fractions_.resize(outline_.items.size());
+  coded_fractions_.resize(graph_->item_count);
+  departures_ = planned_count_ = 0;
+  departures_to_record_ *= 2;
+  plans_.Clear();
+}
+
+void KnownStep::NoteOperations(bool departed, bool planned) {
+  departures_ = departed ? departures_ + 1 : 0;
+  planned_count_ += planned ? 1 : 0;
 }
 
 bool KnownStep::WantsTiming() const {
   return count_ <= kStepsToLearnRecipes || timed_count_ == 0 ||
          count_ % kRefreshPeriod == 0 ||
-         (count_ >= 16 && std::has_single_bit(count_));
+         (count_ >= 16 && std::has_single_bit(count_)) || resized_for_good_ ||
+         // Proofs and late evictions blur the times of the steps with no plan.
+         (has_operations() && planned_count_ == 0);
+}
+
+bool KnownStep::FitsEasily(double bytes, const SavedTensorOptions& options,
+                           const Surroundings& surroundings) const {
+  if (!SchedulesFetches(options) || bytes > 0.95 * options.device_budget) {
+    return false;
+  }
+  return !options.memory_limit.is_set() ||
+         1.05 * bytes + memory_.Bound(bytes, surroundings.level) <=
+             options.memory_limit.bytes;
+}
+
+PlannerHints KnownStep::Hints(double scale,
+                              const SavedTensorOptions& options) const {
+  if (has_operations()) return {};
+  const PlanCache::Entry* searched = plans_.Searched();
+  // With nothing taken at other sizes there is no effort to go by.
+  if (scale != 1 && searched != nullptr && searched->plan->effort > 0 &&
+      !SchedulesFetches(options)) {
+    // An effort is a share of the choices that its plan had.
+    return {searched->plan->effort, searched->hints.recipes};
+  }
+  if (planned_with_all_recipes_) {
+    return {.recipes = std::vector<bool>(recipe_nanos_.size(), true)};
+  }
+  return {.recipes = settled() ? active_recipes_ : std::vector<bool>()};
 }
 
 std::shared_ptr<const Plan> KnownStep::PlanFor(
     double scale, const StepProfile::Rates& rates,
-    const SavedTensorOptions& options) {
-  const bool all_recipes = count_ < kStepsToLearnRecipes;
-  PlannerHints hints;
-  if (all_recipes) hints.recipes.assign(recipe_nanos_.size(), true);
-  if (settled()) hints.recipes = active_recipes_;
-  if (plan_ == nullptr || (planned_with_all_recipes_ && !all_recipes)) {
-    plan_ = MakePlan(Profile(rates), options, hints);
-    active_recipes_ = plan_->active_recipes;
-    fixed_recipes_ = hints.recipes;
-    planned_with_all_recipes_ = all_recipes && !recipe_nanos_.empty();
+    const SavedTensorOptions& options, const Surroundings& surroundings) {
+  const double bytes = scale * std::max<size_t>(total_bytes_, 1);
+  const bool limited = options.memory_limit.is_set();
+  if (limited && memory_.empty()) return nullptr;
+  if (FitsEasily(bytes, options, surroundings)) {
+    if (!roomy_) roomy_ = std::make_shared<Plan>(EmptyPlan(outline_));
+    return roomy_;
   }
-  if (scale == 1) return plan_;
-  // An effort is a share of the choices that its plan had.
-  hints.recipes = fixed_recipes_;
-  // With nothing taken at the profile's sizes there is no effort to go by.
-  if (plan_->effort > 0) hints.effort = plan_->effort;
-  return MakePlan(Profile(rates, scale), options, hints);
+  if (options.recompute == RecomputeMode::kAuto && graph_ == nullptr) {
+    return nullptr;
+  }
+  if (has_operations()) {
+    if (timed_count_ < kStepsToLearnRecipes) return nullptr;
+    const uint64_t version = surroundings.sites->version();
+    if (std::exchange(sites_version_, version) != version) plans_.Outdate();
+  }
+  const bool all = count_ < kStepsToLearnRecipes && !recipe_nanos_.empty();
+  if (std::exchange(planned_with_all_recipes_, all) != all) plans_.Outdate();
+
+  auto room = static_cast<double>(options.device_budget);
+  if (limited) {
+    room = std::min(room, static_cast<double>(options.memory_limit.bytes) -
+                              surroundings.level.base);
+  }
+  const double pressure = bytes / std::max(room, 1.0);
+  // Where sizes vary, each plan is made for a little more and serves a range.
+  const double range = scale == 1 ? kSameSize : has_operations() ? 0.05 : 0.02;
+  const double least = pressure / (1 + kSameSize);
+  if (!plans_.Has(least, pressure * (1 + range)) && !plans_.is_busy()) {
+    const double more = scale == 1 ? 1 : 1 + range / 2;
+    plans_.Start(pressure * more, Profile(rates, scale * more, surroundings),
+                 options, Hints(scale, options));
+  }
+  const PlanCache::Entry* best = plans_.AtLeast(least);
+  // With too little to recompute, a step does better with no plan.
+  if (best == nullptr) {
+    best =
+        has_operations() ? plans_.AtLeast(pressure / 1.02) : plans_.Highest();
+  }
+  if (best == nullptr) return nullptr;
+  if (scale == 1) active_recipes_ = best->plan->active_recipes;
+  return best->plan;
 }
 
-StepProfile KnownStep::Profile(const StepProfile::Rates& rates,
-                               double scale) const {
+StepProfile KnownStep::Profile(const StepProfile::Rates& rates, double scale,
+                               const Surroundings& surroundings) const {
   const auto scaled = [scale](auto value) {
     return static_cast<decltype(value)>(static_cast<double>(value) * scale);
   };
   StepProfile profile = outline_;
   profile.rates = rates;
-  for (size_t i = 0; i < profile.items.size(); ++i) {
-    StepProfile::Item& item = profile.items[i];
-    if (scale != 1) {
-      item.size = scaled(item.size);
-      item.span_offset = 0;
-      item.span_size = scaled(item.span_size);
-    }
-    item.coded_size = static_cast<size_t>(
-        std::ceil(coded_fractions_[i] * static_cast<double>(item.span_size)));
+  profile.pinned_limit = surroundings.pinned_limit;
+  for (StepProfile::Item& item : profile.items) {
+    if (scale == 1) break;
+    item.size = scaled(item.size);
+    item.span_offset = 0;
+    item.span_size = scaled(item.span_size);
   }
   for (size_t i = 0; i < profile.recipes.size(); ++i) {
     profile.recipes[i].nanos = scaled(recipe_nanos_[i]);
   }
+  if (has_operations()) graph_->AddTo(profile, *surroundings.sites);
+  for (size_t i = 0; i < profile.items.size(); ++i) {
+    StepProfile::Item& item = profile.items[i];
+    item.coded_size = static_cast<size_t>(
+        std::ceil(coded_fractions_[i] * static_cast<double>(item.span_size)));
+  }
+  if (!memory_.empty()) profile.memory.resize(profile.events.size());
   auto timed = call_nanos_.begin();
   uint32_t call = 0;
-  for (StepProfile::Event& event : profile.events) {
-    if (timed == call_nanos_.end()) break;
-    if (IsCall(event.kind) && call++ == timed->first) {
+  for (size_t i = 0; i < profile.events.size(); ++i) {
+    StepProfile::Event& event = profile.events[i];
+    if (!IsCall(event.kind)) continue;
+    if (timed != call_nanos_.end() && call == timed->first) {
       event.compute_nanos = scaled((timed++)->second);
     }
+    if (!memory_.empty()) {
+      profile.memory[i] =
+          memory_.At(call, scale * total_bytes_, surroundings.level);
+    }
+    ++call;
   }
   return profile;
 }

@@ -9,16 +9,14 @@
 
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/autograd_hooks/profiling/memory_model.h"
+#include "ferry/autograd_hooks/profiling/operation_graph.h"
+#include "ferry/autograd_hooks/profiling/plan_cache.h"
+#include "ferry/autograd_hooks/profiling/sites.h"
 #include "ferry/autograd_hooks/step_profile.h"
+#include "ferry/memory/base/byte_size.h"
 
 namespace ferry::internal {
-
-// Whether an event is one of the trainer's calls. The others come from
-// destructors, whose order says nothing about which kind of step this is.
-inline bool IsCall(StepProfile::EventKind kind) {
-  return kind != StepProfile::EventKind::kRelease &&
-         kind != StepProfile::EventKind::kForget;
-}
 
 // What the device reported about one step, some time after it.
 struct Measurements {
@@ -26,6 +24,13 @@ struct Measurements {
   std::vector<std::pair<uint32_t, int64_t>> call_nanos;
   std::vector<std::pair<uint32_t, int64_t>> recipe_nanos;
   std::vector<std::pair<uint32_t, double>> coded_fractions;  // By item.
+};
+
+// What a plan depends on that does not belong to one kind of step.
+struct Surroundings {
+  const Sites* sites = nullptr;
+  MemoryModel::Level level = {};
+  size_t pinned_limit = kUnlimited;
 };
 
 // One kind of step: a sequence of calls that has been seen, what is known about
@@ -47,25 +52,55 @@ class KnownStep {
   // to recompute to be fixed. See Note [A settled pool].
   bool settled() const { return count_ - count_at_resize_ >= kStepsToSettle; }
 
-  // The plan for steps whose sizes are `scale` times the profile's.
+  // The best plan so far for steps whose sizes are `scale` times the profile's,
+  // or null. It starts making a better one if need be, and does not wait.
   std::shared_ptr<const Plan> PlanFor(double scale,
                                       const StepProfile::Rates& rates,
-                                      const SavedTensorOptions& options);
+                                      const SavedTensorOptions& options,
+                                      const Surroundings& surroundings = {});
+
+  // Blocks until the plan that is being made, if any, is ready.
+  void AwaitPlan() { plans_.Wait(); }
+
+  // Whether `plan` is the one for steps that fit with room to spare.
+  bool IsRoomy(const Plan* plan) const {
+    return plan != nullptr && plan == roomy_.get();
+  }
+
+  void LearnMemory(MemoryTrace trace);
+  const MemoryModel& memory() const { return memory_; }
+
+  // Its operations. They are recorded again if steps keep departing from them,
+  // but ever less often.
+  const std::shared_ptr<const OperationGraph>& graph() const { return graph_; }
+  bool WantsGraph() const;
+  void SetGraph(OperationGraph graph);
+  void NoteOperations(bool departed, bool planned);
 
   // The calls and sizes, without times or compressed sizes.
   const StepProfile& outline() const { return outline_; }
+  // The trainer's device time up to the first use, and up to the last.
+  std::pair<int64_t, int64_t> ForwardAndStepNanos() const;
   size_t total_bytes() const { return total_bytes_; }
 
-  StepProfile Profile(const StepProfile::Rates& rates, double scale = 1) const;
+  StepProfile Profile(const StepProfile::Rates& rates, double scale = 1,
+                      const Surroundings& surroundings = {}) const;
 
   // The kind of step that came after this one last time.
   std::weak_ptr<KnownStep> successor;
+  uint64_t last_seen = 0;  // See StepTracker::step.
 
  private:
   // Enough for several timed steps to have been learned from.
   static constexpr uint64_t kStepsToSettle = 100;
 
   void Adopt(StepProfile& seen);
+  bool has_operations() const {
+    return graph_ != nullptr && !graph_->operations.empty();
+  }
+  bool FitsEasily(double bytes, const SavedTensorOptions& options,
+                  const Surroundings& surroundings) const;
+  PlannerHints Hints(double scale, const SavedTensorOptions& options) const;
 
   StepProfile outline_;
   size_t total_bytes_ = 0;
@@ -75,9 +110,20 @@ class KnownStep {
   std::vector<std::pair<uint32_t, int64_t>> call_nanos_;
   std::vector<int64_t> recipe_nanos_;
   std::vector<double> coded_fractions_;  // 0 where not known.
-  std::shared_ptr<const Plan> plan_;     // For scale 1; null if out of date.
-  std::vector<bool> active_recipes_;     // In the last plan for scale 1.
-  std::vector<bool> fixed_recipes_;      // The hint that it was made with.
+  size_t last_bytes_ = 0;                // Of the latest step.
+  uint64_t repeats_at_size_ = 0;
+  bool resized_for_good_ = false;
+  MemoryModel memory_;
+
+  std::shared_ptr<const OperationGraph> graph_;
+  uint64_t departures_ = 0;  // In a row.
+  uint64_t departures_to_record_ = 1;
+  uint64_t planned_count_ = 0;
+  uint64_t sites_version_ = 0;
+
+  PlanCache plans_;
+  std::shared_ptr<const Plan> roomy_;
+  std::vector<bool> active_recipes_;  // In the last plan for scale 1.
   bool planned_with_all_recipes_ = false;
 };
 

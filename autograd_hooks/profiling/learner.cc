@@ -1,12 +1,16 @@
 #include "ferry/autograd_hooks/profiling/learner.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "ferry/autograd_hooks/planning/sizing.h"
+#include "ferry/autograd_hooks/planning/transfers.h"
 #include "ferry/autograd_hooks/profiling/known_step.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
@@ -24,7 +28,7 @@ void SetRate(double& rate, uint64_t bytes, int64_t nanos) {
 
 }  // namespace
 
-absl::Status Learner::EnterStep(const StepProfile::Item& next) {
+absl::Status Learner::EnterStep(const StepProfile::Item* next) {
   if (tracker_.in_step()) {
     if (!tracker_.WouldStartStep(next) && !tracker_.IsOver()) {
       return absl::OkStatus();
@@ -33,9 +37,30 @@ absl::Status Learner::EnterStep(const StepProfile::Item& next) {
   }
   FERRY_RETURN_IF_ERROR(observer_.Collect());
   tracker_.Begin();
+  const KnownStep* kind = tracker_.expected();
+  if (meter_.enabled()) {
+    const absl::Status status = meter_.BeginStep(
+        kind == nullptr || kind->WantsTiming() || kind->memory().empty());
+    if (!status.ok()) {
+      tracker_.End(/*timed=*/false);
+      return status;
+    }
+  }
   scheduler_.BeginStep();
-  observer_.BeginStep(tracker_.expected());
+  observer_.BeginStep(kind);
   timed_ = observer_.timing();
+  if (records_operations()) operations_.BeginStep(tracker_);
+  return absl::OkStatus();
+}
+
+absl::Status Learner::EndPass() {
+  if (!tracker_.in_step()) return absl::OkStatus();
+  if (tracker_.calls() == 0) {
+    EndStep();  // It ran operations, and saved nothing.
+  } else if (SchedulesFetches(options_) && tracker_.expected() != nullptr) {
+    FERRY_RETURN_IF_ERROR(observer_.Collect());
+    if (is_bounded()) PlanFor(*tracker_.expected(), tracker_.scale());
+  }
   return absl::OkStatus();
 }
 
@@ -45,28 +70,74 @@ void Learner::Release(uint32_t item) {
 }
 
 void Learner::EndStep() {
-  observer_.EndStep(tracker_.End(timed_));
+  std::optional<MemoryTrace> trace;
+  if (meter_.enabled()) trace = meter_.EndStep(tracker_.seen_bytes());
+  std::optional<OperationGraph> graph = operations_.TakeGraph(tracker_.seen());
+  const std::shared_ptr<KnownStep> kind = tracker_.End(timed_);
+  observer_.EndStep(kind);
+  if (trace && kind != nullptr) kind->LearnMemory(*std::move(trace));
+  if (records_operations()) operations_.EndStep(kind.get(), std::move(graph));
   planned_kind_ = nullptr;
   plan_ = nullptr;
   scheduler_.SetPlan(nullptr);
+}
+
+Surroundings Learner::Around() const {
+  // Other components keep what they have pinned.
+  const PinnedPool::Stats pool = engine_.pinned_pool().stats();
+  const Scheduler::Ledger& own = scheduler_.ledger();
+  const size_t others =
+      pool.live_bytes - std::min<size_t>(pool.live_bytes, own.live);
+  return {&operations_.sites(), meter_.level(), pool.limit_bytes - others};
+}
+
+std::shared_ptr<const Plan> Learner::PlanFor(KnownStep& kind, double scale) {
+  const TraceRange range(engine_.trace(), "plan");
+  if (!meter_.enabled())
+    return kind.PlanFor(scale, Rates(), options_, Around());
+  SavedTensorOptions resolved = options_;
+  resolved.memory_limit = {.bytes = meter_.target()};
+  return kind.PlanFor(scale, Rates(), resolved, Around());
 }
 
 void Learner::FollowPlan() {
   KnownStep* kind = tracker_.expected();
   const double scale = tracker_.scale();
   pinning_.set_settled(kind != nullptr && kind->settled() && scale == 1);
-  if (options_.device_budget == kUnlimited) return;
-  if (kind == planned_kind_ && scale == planned_scale_) return;
-  const TraceRange range(engine_.trace(), "plan");
+  if (!is_bounded() || (kind == planned_kind_ && scale == planned_scale_)) {
+    return;
+  }
   planned_kind_ = kind;
   planned_scale_ = scale;
-  plan_ = kind != nullptr ? kind->PlanFor(scale, Rates(), options_) : nullptr;
+  plan_ = kind != nullptr ? PlanFor(*kind, scale) : nullptr;
   scheduler_.SetPlan(plan_);
+  operations_.Follow(kind, plan_);
+}
+
+void Learner::SetCeiling(bool is_use) {
+  const KnownStep* kind = tracker_.expected();
+  std::optional<size_t> growth;
+  if (kind != nullptr && !kind->memory().empty()) {
+    growth = kind->memory().Growth(
+        tracker_.calls() - 1, tracker_.steepest_scale() * kind->total_bytes());
+  }
+  meter_.BeginCall(is_use, growth, tracker_.seen_bytes());
+}
+
+StepProfile Learner::Profile() {
+  KnownStep& kind = *tracker_.last();
+  if (SchedulesFetches(options_) && is_bounded()) {
+    kind.AwaitPlan();
+    PlanFor(kind, 1);
+  }
+  kind.AwaitPlan();
+  return kind.Profile(Rates(), 1, Around());
 }
 
 void Learner::AdviseSpan(Entry& entry) const {
   const KnownStep* kind = tracker_.expected();
   if (kind == nullptr || entry.span_size == entry.size) return;
+  assert(entry.item < kind->outline().items.size());
   const StepProfile::Item& before = kind->outline().items[entry.item];
   if (before.span_size == before.size) {
     entry.Cover(0, entry.size);
@@ -81,8 +152,13 @@ size_t Learner::AdviseCompression(const Entry& entry) const {
     return 0;
   }
   if (plan_ != nullptr) {
+    if (entry.item >= plan_->items.size()) return 0;
     return CodedCapacity(entry.dtype, entry.span_size,
                          plan_->items[entry.item].coded_fraction);
+  }
+  // Under a limit, nothing may have to move at all.
+  if (SchedulesFetches(options_) && entry.placement == Placement::kAuto) {
+    return 0;
   }
   // With no plan, all that may have to move is compressed. That takes the
   // least memory, and shows the next plan how well each item shrinks.

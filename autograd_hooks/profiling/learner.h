@@ -10,7 +10,9 @@
 #include "ferry/autograd_hooks/planning/pinning.h"
 #include "ferry/autograd_hooks/planning/plan.h"
 #include "ferry/autograd_hooks/planning/scheduler.h"
+#include "ferry/autograd_hooks/profiling/memory_meter.h"
 #include "ferry/autograd_hooks/profiling/observer.h"
+#include "ferry/autograd_hooks/profiling/operation_log.h"
 #include "ferry/autograd_hooks/profiling/step_tracker.h"
 #include "ferry/autograd_hooks/step_profile.h"
 #include "ferry/memory/transfer_engine.h"
@@ -28,10 +30,20 @@ class Learner {
         options_(options),
         observer_(observer),
         pinning_(pinning),
-        scheduler_(scheduler) {}
+        scheduler_(scheduler),
+        meter_(engine, options.memory_limit, scheduler) {}
 
-  // Makes sure of a step in progress before `next` is saved in it.
-  absl::Status EnterStep(const StepProfile::Item& next);
+  // Makes sure of a step in progress before `next` is saved in it, or if that
+  // is null before an operation runs.
+  absl::Status EnterStep(const StepProfile::Item* next);
+
+  // Ends a forward pass, and starts on the next step's plan if it can.
+  absl::Status EndPass();
+
+  // Sets the ceiling for the call that tracker() has just recorded.
+  void MeterCall(bool is_use) {
+    if (meter_.enabled()) SetCeiling(is_use);
+  }
 
   // Records that a save of `item` was dropped, and ends the step if it is over.
   void Release(uint32_t item);
@@ -55,11 +67,29 @@ class Learner {
   // As measured so far.
   StepProfile::Rates Rates() const;
 
+  // The last complete step's kind, which must exist, once its plan is ready.
+  StepProfile Profile();
+
+  // Whether recompute is automatic, and anything limits the memory.
+  bool records_operations() const {
+    return options_.recompute == RecomputeMode::kAuto && is_bounded();
+  }
+
+  MemoryMeter& meter() { return meter_; }
+  const MemoryMeter& meter() const { return meter_; }
+  OperationLog& operations() { return operations_; }
+  const OperationLog& operations() const { return operations_; }
   StepTracker& tracker() { return tracker_; }
   const StepTracker& tracker() const { return tracker_; }
 
  private:
+  bool is_bounded() const {
+    return options_.device_budget != kUnlimited || meter_.enabled();
+  }
   void EndStep();
+  void SetCeiling(bool is_use);
+  Surroundings Around() const;
+  std::shared_ptr<const Plan> PlanFor(KnownStep& kind, double scale);
 
   TransferEngine& engine_;
   const SavedTensorOptions& options_;
@@ -67,6 +97,8 @@ class Learner {
   PinningPolicy& pinning_;
   Scheduler& scheduler_;
   StepTracker tracker_;
+  MemoryMeter meter_;
+  OperationLog operations_;
   bool timed_ = false;
   // What `plan_` was made for.
   const KnownStep* planned_kind_ = nullptr;

@@ -16,7 +16,7 @@ namespace {
 
 // Observations hold events and pinned memory, so both counts are bounded.
 constexpr size_t kMaxSteps = 2;
-constexpr size_t kMaxTimedCalls = 8192;
+constexpr size_t kMaxTimedCalls = 65536;
 
 // A longer gap is a pause, such as a debugger's, and not compute.
 constexpr int64_t kMaxGapNanos = 60'000'000'000;
@@ -45,7 +45,10 @@ void Observer::AddCall(Interval call) {
   if (!timing()) return;
   Step& step = steps_.back();
   // Calls on several threads may finish out of order.
-  if (!step.calls.empty() && step.calls.back().index >= call.index) return;
+  if (!step.calls.empty()) {
+    const Interval& last = step.calls.back();
+    if (last.index + (last.is_aside ? 0 : 1) > call.index) return;
+  }
   step.last_fences.Add(call.end);
   step.calls.push_back(std::move(call));
   timing_ = step.calls.size() < kMaxTimedCalls;
@@ -138,16 +141,19 @@ absl::Status Observer::ReadTimes(Step& step) {
   const auto sane = [](int64_t nanos) {
     return std::clamp<int64_t>(nanos, 0, kMaxGapNanos);
   };
+  int64_t nanos = 0;
   for (size_t i = 0; i < step.calls.size(); ++i) {
-    int64_t nanos = 0;
+    const Interval& call = step.calls[i];
     if (i > 0) {
-      FERRY_ASSIGN_OR_RETURN(
-          nanos, step.calls[i].begin.NanosSince(step.calls[i - 1].end));
+      FERRY_ASSIGN_OR_RETURN(const int64_t gap,
+                             call.begin.NanosSince(step.calls[i - 1].end));
+      nanos += sane(gap);
     }
-    out.call_nanos.emplace_back(step.calls[i].index, sane(nanos));
+    if (call.is_aside) continue;
+    out.call_nanos.emplace_back(call.index, sane(std::exchange(nanos, 0)));
   }
   for (const Interval& run : step.recipe_runs) {
-    FERRY_ASSIGN_OR_RETURN(const int64_t nanos, run.end.NanosSince(run.begin));
+    FERRY_ASSIGN_OR_RETURN(nanos, run.end.NanosSince(run.begin));
     out.recipe_nanos.emplace_back(run.index, sane(nanos));
   }
   return absl::OkStatus();

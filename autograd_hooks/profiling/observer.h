@@ -36,6 +36,8 @@ class Observer {
     uint32_t index = 0;  // Of a call, or of a recompute function.
     Fence begin;
     Fence end;
+    // Ferry's work for a recorded operation, some time before call `index`.
+    bool is_aside = false;
   };
 
   // One run of the encoder.

@@ -26,10 +26,21 @@ size_t SkipToCall(const std::vector<StepProfile::Event>& events,
 
 }  // namespace
 
-bool StepTracker::WouldStartStep(const StepProfile::Item& item) const {
+bool StepTracker::WouldStartStep(const StepProfile::Item* item) const {
   // See Note [Where a step ends].
-  return last_call_was_use_ && unused_bytes_ <= peak_unused_bytes_ / 8 &&
-         Alike(item, seen_.items.front());
+  if (!last_call_was_use_) return false;
+  const bool endless = later_passes_ + 1 >= kMaxMicroBatches &&
+                       first_pass_unused_ <= first_pass_items_ / 8;
+  return (endless || unused_bytes_ <= peak_unused_bytes_ / 8) &&
+         (item == nullptr || Alike(*item, seen_.items.front()));
+}
+
+double StepTracker::steepest_scale() const {
+  if (candidates_.empty()) return 1;
+  const size_t expected = candidates_.front().expected_largest;
+  return std::max(scale_, expected == 0 ? 1.0
+                                        : static_cast<double>(largest_) /
+                                              static_cast<double>(expected));
 }
 
 bool StepTracker::IsOver() const {
@@ -65,6 +76,7 @@ std::shared_ptr<KnownStep> StepTracker::End(bool timed) {
       kind = std::make_shared<KnownStep>(seen_);
     }
     if (!known_.empty()) known_.front()->successor = kind;
+    kind->last_seen = step_;
     std::erase(known_, kind);
     known_.insert(known_.begin(), kind);
     if (known_.size() > kMaxKinds) known_.pop_back();
@@ -78,7 +90,8 @@ std::shared_ptr<KnownStep> StepTracker::End(bool timed) {
   items_.erase(items_.begin(), items_.end());
   states_.clear();
   candidates_.clear();
-  calls_ = 0;
+  calls_ = later_passes_ = first_pass_items_ = first_pass_unused_ = 0;
+  largest_ = 0;
   handles_ = seen_bytes_ = unused_bytes_ = peak_unused_bytes_ = 0;
   scale_ = 1;
   bytes_at_rescale_ = 0;
@@ -104,12 +117,16 @@ StepTracker::Found StepTracker::FindOrAdd(const Identity& identity,
   seen_.items.push_back(item);
   states_.emplace_back();
   seen_bytes_ += item.size;
+  largest_ = std::max(largest_, item.size);
+  if (!used_any_) first_pass_items_ = index + 1;
   std::erase_if(candidates_, [&](const Candidate& candidate) {
     const auto& items = candidate.kind->outline().items;
     return index >= items.size() || !Alike(items[index], item);
   });
   for (Candidate& candidate : candidates_) {
-    candidate.expected_bytes += candidate.kind->outline().items[index].size;
+    const size_t size = candidate.kind->outline().items[index].size;
+    candidate.expected_bytes += size;
+    candidate.expected_largest = std::max(candidate.expected_largest, size);
   }
   UpdateScale();
   return {index, true};
@@ -131,6 +148,7 @@ void StepTracker::UpdateScale() {
 void StepTracker::AddCall(Kind kind, uint32_t index) {
   seen_.events.push_back({.kind = kind, .index = index});
   ++calls_;
+  later_passes_ += last_call_was_use_ && kind != Kind::kUse ? 1 : 0;
   last_call_was_use_ = kind == Kind::kUse;
   for (auto it = candidates_.begin(); it != candidates_.end();) {
     const auto& events = it->kind->outline().events;
@@ -146,25 +164,28 @@ void StepTracker::Save(uint32_t item) {
   ++handles_;
   if (states_[item].handles++ == 0) {
     states_[item].used = false;
+    first_pass_unused_ += item < first_pass_items_ ? 1 : 0;
     unused_bytes_ += seen_.items[item].size;
     peak_unused_bytes_ = std::max(peak_unused_bytes_, unused_bytes_);
   }
   AddCall(Kind::kSave, item);
 }
 
+void StepTracker::NoteUsed(uint32_t item) {
+  if (std::exchange(states_[item].used, true)) return;
+  unused_bytes_ -= seen_.items[item].size;
+  first_pass_unused_ -= item < first_pass_items_ ? 1 : 0;
+}
+
 void StepTracker::Use(uint32_t item) {
   used_any_ = true;
-  if (!std::exchange(states_[item].used, true)) {
-    unused_bytes_ -= seen_.items[item].size;
-  }
+  NoteUsed(item);
   AddCall(Kind::kUse, item);
 }
 
 void StepTracker::Release(uint32_t item) {
   --handles_;
-  if (--states_[item].handles == 0 && !states_[item].used) {
-    unused_bytes_ -= seen_.items[item].size;
-  }
+  if (--states_[item].handles == 0) NoteUsed(item);
   seen_.events.push_back({.kind = Kind::kRelease, .index = item});
 }
 

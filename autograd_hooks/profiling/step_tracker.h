@@ -23,7 +23,8 @@ using Identity = std::pair<uint64_t, uint64_t>;
 // Trainers do not say. A step ends when all that it saved has been released.
 // But a trainer may hold part of an old graph, or all of it, until it has built
 // the next. So a step also ends when something like its first save follows a
-// use, and little of what it holds has yet to be used.
+// use, and little of what it holds has yet to be used. A pipeline that is never
+// flushed always holds much, and is cut after a fixed number of micro-batches.
 class StepTracker {
  public:
   bool in_step() const { return in_step_; }
@@ -31,8 +32,9 @@ class StepTracker {
   // Rises with every step. An item or a recompute function belongs to one.
   uint64_t step() const { return step_; }
 
-  // Whether saving `item` now would be the start of another step.
-  bool WouldStartStep(const StepProfile::Item& item) const;
+  // Whether saving `item` now would be the start of another step. Null stands
+  // for an operation of a forward pass.
+  bool WouldStartStep(const StepProfile::Item* item) const;
 
   // Whether the step in progress has released everything, or grown too long.
   bool IsOver() const;
@@ -51,6 +53,12 @@ class StepTracker {
   bool Knows(const Identity& identity) const {
     return items_.contains(identity);
   }
+  uint32_t Find(const Identity& identity) const {
+    const auto found = items_.find(identity);
+    return found == items_.end() ? kNoIndex : found->second;
+  }
+  const StepProfile& seen() const { return seen_; }
+  size_t seen_bytes() const { return seen_bytes_; }
   StepProfile::Item& item(uint32_t index) { return seen_.items[index]; }
 
   void Save(uint32_t item);
@@ -72,6 +80,15 @@ class StepTracker {
   // step, as the evidence doubles.
   double scale() const { return scale_; }
 
+  // The same for its largest item so far, which tells more about its working
+  // tensors if some items, such as copies of weights, have a fixed size.
+  double steepest_scale() const;
+
+  // The latest first.
+  const std::vector<std::shared_ptr<KnownStep>>& kinds() const {
+    return known_;
+  }
+
   // The kind of the last step that used anything.
   KnownStep* last() const { return known_.empty() ? nullptr : known_[0].get(); }
 
@@ -79,12 +96,14 @@ class StepTracker {
   uint64_t steps_recognised() const { return steps_recognised_; }
 
  private:
-  static constexpr size_t kMaxKinds = 4;
+  static constexpr size_t kMaxKinds = 16;
+  static constexpr uint32_t kMaxMicroBatches = 32;
 
   struct Candidate {
     std::shared_ptr<KnownStep> kind;
     size_t cursor = 0;          // The next of its events to compare.
     size_t expected_bytes = 0;  // Its sizes of the items seen so far.
+    size_t expected_largest = 0;
   };
   struct ItemState {
     uint32_t handles = 0;
@@ -94,6 +113,7 @@ class StepTracker {
   void AddCall(StepProfile::EventKind kind, uint32_t index);
   bool Fits(const KnownStep& kind, size_t cursor) const;
   void UpdateScale();
+  void NoteUsed(uint32_t item);
 
   std::vector<std::shared_ptr<KnownStep>> known_;  // The latest first.
   uint64_t step_ = 0;
@@ -112,6 +132,12 @@ class StepTracker {
   size_t seen_bytes_ = 0;
   size_t unused_bytes_ = 0;
   size_t peak_unused_bytes_ = 0;
+  size_t largest_ = 0;
+  // Runs of saves after the first, the items of that one, and how many of those
+  // have yet to be used.
+  uint32_t later_passes_ = 0;
+  uint32_t first_pass_items_ = 0;
+  uint32_t first_pass_unused_ = 0;
   double scale_ = 1;
   size_t bytes_at_rescale_ = 0;
 };

@@ -72,7 +72,8 @@ absl::Status PendingChecks::Collect() {
         "a recomputed ", layout,
         " differs from the tensor that forward saved, so the gradients of that "
         "step are wrong. The function is not deterministic, or what it reads "
-        "or returns was changed after it ran; stop recomputing it. "
+        "or returns was changed after it ran; stop recomputing it, or if "
+        "Ferry chose to, set saved_tensors.recompute to DECLARED. "
         "saved_tensors.verify_recompute names the output and the element"));
   }
   return absl::OkStatus();

@@ -3,6 +3,9 @@
 // state or its result is changed unseen. So every saved view that is dropped
 // for recompute leaves a checksum, and so does each recomputation of it. The
 // device takes both, and the host compares them once they have arrived.
+//
+// Recorded operations have been proven beforehand, so they are checked in this
+// way only in steps that are new or timed.
 
 #ifndef FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_CHECKS_H_
 #define FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_CHECKS_H_
@@ -31,6 +34,10 @@ struct RecipeCheck {
 class CheckedViews {
  public:
   void Add(const Layout& layout, size_t offset);
+
+  bool is_sealed() const {
+    return views_.empty() || views_.back().original.has_value();
+  }
 
   // Takes the checksums that are missing, from the original `storage`.
   absl::Status Seal(const Storage& storage, TransferEngine& engine,

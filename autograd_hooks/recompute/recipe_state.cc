@@ -53,7 +53,7 @@ absl::Status RecipeOutput::Check(absl::Span<const Tensor> results,
         " tensors, and none on the device for its output ", index));
   }
   const Tensor& result = results[index];
-  if (result.layout() != layout || result.offset() != offset ||
+  if ((!whole && (result.layout() != layout || result.offset() != offset)) ||
       result.storage().size() != storage_size) {
     return absl::FailedPreconditionError(absl::StrCat(
         "output ", index, " of a recompute function was ",

@@ -37,11 +37,15 @@ struct RecipeOutput {
   size_t offset = 0;
   Layout layout;
   std::shared_ptr<const std::string> original;  // Only when verifying.
+  bool whole = false;  // Only the storage counts, and not the view of it.
 };
 
-// A declared recompute function. Its Recipe holds it, and so does each entry
-// that it makes.
+// A declared recompute function or a recorded operation. Each entry that it
+// makes holds it, and so does its Recipe or the Lineage.
 struct RecipeState {
+  bool is_operation() const { return site != 0; }
+
+  uint64_t serial = 0;  // Rises with the time of its first run.
   uint64_t step = 0;
   uint32_t index = 0;  // In that step.
   // An inactive one holds no inputs, and its outputs are saved as any other.
@@ -52,6 +56,12 @@ struct RecipeState {
                                                     Stream&)>
       function;
   std::vector<RecipeOutput> outputs;  // Guarded by the store's lock.
+
+  // For an operation. See Note [Sites] and Note [Operations with no plan].
+  uint64_t site = 0;
+  bool stands_by = false;
+  bool in_place = false;  // It overwrites its first input.
+  bool checked = false;   // See Note [Checking recomputed tensors].
 };
 
 }  // namespace ferry::internal

@@ -22,13 +22,17 @@ absl::Status Replay::Run() {
     const HostScope host(engine_.host_clock(), HostWork::kRecompute);
     FERRY_ASSIGN_OR_RETURN(results, recipe_.function(inputs, stream_));
   }
+  // In most steps an operation is not checked.
+  if (timed_ && recipe_.is_operation()) {
+    FERRY_ASSIGN_OR_RETURN(interval_.end, stream_.RecordTimed());
+  }
   for (const auto& [output, views] : wanted) {
     FERRY_RETURN_IF_ERROR(output.Check(results, engine_, stream_));
     if (capturing) continue;
     FERRY_RETURN_IF_ERROR(views.Check(results[output.index].storage(), engine_,
                                       stream_, checks_));
   }
-  if (timed_) {
+  if (timed_ && !recipe_.is_operation()) {
     FERRY_ASSIGN_OR_RETURN(interval_.end, stream_.RecordTimed());
   }
   return absl::OkStatus();
@@ -38,8 +42,10 @@ bool Recomputer::Declare(RecipeState& recipe,
                          const std::vector<uint32_t>& inputs) {
   recipe.step = learner_.tracker().step();
   recipe.index = learner_.tracker().Declare(inputs);
+  recipe.serial = NextSerial();
   learner_.FollowPlan();
-  return recipe.depth <= kMaxRecipeDepth && learner_.AdviseRecipe(recipe.index);
+  learner_.MeterCall(/*is_use=*/false);
+  return recipe.depth <= max_depth_ && learner_.AdviseRecipe(recipe.index);
 }
 
 void Recomputer::AddOutput(const std::shared_ptr<RecipeState>& recipe,
@@ -79,6 +85,7 @@ absl::Status Recomputer::Prepare(Replay& replay) {
   for (const Replay::Wanted& wanted : replay.wanted) {
     replay.size_ += wanted.output.storage_size;
   }
+  operations_replayed_ += replay.recipe_.is_operation() ? 1 : 0;
   replay.timed_ = engine_.trace() != nullptr ||
                   observer_.ShouldTime(replay.size_, replay.stream_);
   return checks_.Collect();
@@ -91,7 +98,10 @@ void Recomputer::Finish(Replay& replay, absl::string_view name) {
   run.index = replay.recipe_.index;
   engine_.timeline().Add(kRecomputeTrack, name, replay.size_, run.begin,
                          run.end);
-  if (learner_.IsCurrent(replay.recipe_.step)) {
+  if (replay.recipe_.is_operation()) {
+    prover_.AddRun(replay.recipe_.site, replay.size_, std::move(run.begin),
+                   std::move(run.end));
+  } else if (learner_.IsCurrent(replay.recipe_.step)) {
     observer_.AddRecipeRun(std::move(run));
   }
 }

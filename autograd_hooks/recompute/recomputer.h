@@ -11,6 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/autograd_hooks/profiling/learner.h"
 #include "ferry/autograd_hooks/profiling/observer.h"
+#include "ferry/autograd_hooks/recompute/prover.h"
 #include "ferry/autograd_hooks/recompute/recipe_checks.h"
 #include "ferry/autograd_hooks/recompute/recipe_state.h"
 #include "ferry/memory/tensor.h"
@@ -54,8 +55,15 @@ class Replay {
 // Thread-compatible.
 class Recomputer {
  public:
-  Recomputer(TransferEngine& engine, Observer& observer, Learner& learner)
-      : engine_(engine), observer_(observer), learner_(learner) {}
+  Recomputer(TransferEngine& engine, Observer& observer, Learner& learner,
+             RecomputeMode mode)
+      : engine_(engine),
+        observer_(observer),
+        learner_(learner),
+        max_depth_(MaxRecipeDepth(mode)),
+        prover_(engine, learner.operations().sites()) {}
+
+  uint64_t NextSerial() { return ++serial_; }
 
   // Adds a function of the items `inputs` to the step in progress. Returns
   // whether the plan is to use it.
@@ -78,11 +86,17 @@ class Recomputer {
   void Finish(Replay& replay, absl::string_view name);
 
   PendingChecks& checks() { return checks_; }
+  Prover& prover() { return prover_; }
+  uint64_t operations_replayed() const { return operations_replayed_; }
 
  private:
   TransferEngine& engine_;
   Observer& observer_;
   Learner& learner_;
+  const int max_depth_;
+  Prover prover_;
+  uint64_t serial_ = 0;
+  uint64_t operations_replayed_ = 0;
   absl::flat_hash_map<Identity, std::shared_ptr<RecipeState>> makers_;
   PendingChecks checks_;
 };

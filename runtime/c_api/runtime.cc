@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -12,6 +13,10 @@
 #include "ferry/memory/device/open.h"
 #include "ferry/memory/device_allocator.h"
 #include "ferry/runtime/c_api/handles.h"
+#include "ferry/runtime/config.h"
+#include "ferry/runtime/io/files.h"
+#include "ferry/runtime/io/message_io.h"
+#include "ferry/runtime/proto/config.pb.h"
 #include "ferry/runtime/runtime.h"
 
 namespace ferry::c_api {
@@ -87,6 +92,26 @@ FerryError* FerryRuntimeCreateFromFile(const char* path, const char* device,
   FERRY_C_ASSIGN_OR_RETURN(const ferry::RuntimeEnvironment environment,
                            ferry::c_api::MakeEnvironment(device, allocator));
   return ToHandle(ferry::Runtime::CreateFromFile(path, environment), out);
+}
+
+FerryError* FerryConfigToJson(const char* config, size_t config_size,
+                              bool is_path, FerryString** out) {
+  std::string content(config, config_size);
+  const std::string source = is_path ? content : "config";
+  if (is_path) {
+    FERRY_C_ASSIGN_OR_RETURN(
+        content,
+        ferry::internal::ReadFile(source, ferry::kMaxConfigBytes, "a config"));
+  }
+  absl::Status status = ferry::ParseConfig(content, source).status();
+  ferry::RuntimeConfig message;
+  if (status.ok()) {
+    status = ferry::internal::ReadMessage(content, source, message).status();
+  }
+  if (!status.ok()) return ToError(status);
+  *out = new FerryString{ferry::internal::MessageToJson(
+      message, ferry::internal::Unset::kOmitted)};
+  return nullptr;
 }
 
 void FerryRuntimeDestroy(FerryRuntime* runtime) { delete runtime; }

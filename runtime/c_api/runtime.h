@@ -46,6 +46,11 @@ FerryError* FerryRuntimeCreateFromFile(const char* path, const char* device,
                                        const FerryAllocator* allocator,
                                        FerryRuntime** out);
 
+// Checks a config, or with `is_path` the file of that name, and gives the
+// fields that it sets as JSON, for a caller that adds its own. Since ABI 1.1.
+FerryError* FerryConfigToJson(const char* config, size_t config_size,
+                              bool is_path, FerryString** out);
+
 // Whatever was made from the runtime may outlive it.
 void FerryRuntimeDestroy(FerryRuntime* runtime);
 

@@ -13,12 +13,8 @@
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/runtime/c_api/handles.h"
+#include "ferry/runtime/c_api/saved_handles.h"
 #include "ferry/runtime/runtime.h"
-
-struct FerrySavedTensors {
-  std::shared_ptr<ferry::SavedTensors> policy;
-  bool expects_writes = false;
-};
 
 struct FerryScope {
   ferry::SavedTensors::Scope scope;
@@ -55,6 +51,16 @@ Savable ToSavable(FerrySavable savable, bool may_change = false) {
   return result;
 }
 
+}  // namespace
+
+internal::Loan ToLoan(const FerryOwner& owner, void* data, size_t size) {
+  return {{owner.context, {owner.release}},
+          data,
+          size,
+          owner.held_elsewhere,
+          ToOwner};
+}
+
 RecomputeFunction ToFunction(FerryRecomputeFunction function,
                              const FerryOwner& state) {
   return [function, state = std::make_shared<ForeignOwner>(state)](
@@ -76,7 +82,6 @@ RecomputeFunction ToFunction(FerryRecomputeFunction function,
   };
 }
 
-}  // namespace
 }  // namespace ferry::c_api
 
 using ferry::c_api::ToError;
@@ -117,11 +122,8 @@ FerryError* FerrySavedTensorsLend(FerrySavedTensors* policy,
                                   const FerryTensorInfo* info,
                                   const FerryOwner* owner, uint64_t identity,
                                   FerryStream* stream, FerrySaved** out) {
-  ferry::internal::Loan loan = {{owner->context, {owner->release}},
-                                info->base,
-                                info->size,
-                                owner->held_elsewhere,
-                                ferry::c_api::ToOwner};
+  ferry::internal::Loan loan =
+      ferry::c_api::ToLoan(*owner, info->base, info->size);
   if (!loan || owner->held_elsewhere == nullptr || identity == 0 ||
       info->space != FERRY_DEVICE || info->base == nullptr) {
     return ToError(absl::InvalidArgumentError(

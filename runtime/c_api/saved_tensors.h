@@ -51,7 +51,7 @@ void FerrySavedDestroy(FerrySaved* saved);
 // FerryTensorWrap and FerrySavedTensorsPack in one call, which costs much less
 // if the tensor then stays on the device. The memory is treated as after
 // FerrySavedTensorsExpectWrites. `identity`, and the context and held_elsewhere
-// of `owner`, must not be zero. Since ABI 1.2.
+// of `owner`, must not be zero. Since ABI 1.1.
 FerryError* FerrySavedTensorsLend(FerrySavedTensors* policy,
                                   const FerryTensorInfo* info,
                                   const FerryOwner* owner, uint64_t identity,
@@ -60,7 +60,7 @@ FerryError* FerrySavedTensorsLend(FerrySavedTensors* policy,
 // Unpacks, for reading or for writing. If the memory was lent and Ferry has not
 // touched it, `*out` is null, and `take` is called with the owner's context and
 // with `argument`. It should take a reference to the memory, and must not call
-// Ferry or block. Since ABI 1.2.
+// Ferry or block. Since ABI 1.1.
 FerryError* FerrySavedTakeBack(const FerrySaved* saved, FerryStream* stream,
                                bool writable,
                                void (*take)(void* context, void* argument),

@@ -51,9 +51,12 @@ absl::Status RefuseUnknownFields(const google::protobuf::Message& message,
 void ClearFieldsEqualTo(const google::protobuf::Message& defaults,
                         google::protobuf::Message& message);
 
+enum class Unset : bool { kZero, kOmitted };
+
 // JSON with the proto's field names and with zeros. Protobuf's own printer
 // omits unset sections and quotes the largest 64-bit integers; this does not.
-std::string MessageToJson(const google::protobuf::Message& message);
+std::string MessageToJson(const google::protobuf::Message& message,
+                          Unset unset = Unset::kZero);
 
 std::string MessageToText(const google::protobuf::Message& message);
 

@@ -29,20 +29,27 @@ std::string ValueText(const Message& message, const FieldDescriptor* field) {
   return text;
 }
 
-// In the schemas that are printed, only messages are repeated.
-Json ToJson(const Message& message) {
+// In the schemas that are printed, only messages and strings are repeated.
+Json ToJson(const Message& message, Unset unset) {
   const Reflection& access = *message.GetReflection();
   Json object = Json::object();
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const FieldDescriptor* field = message.GetDescriptor()->field(i);
+    if (unset == Unset::kOmitted && !field->is_repeated() &&
+        !access.HasField(message, field)) {
+      continue;
+    }
     Json& value = object[std::string(field->name())];
     if (field->is_repeated()) {
       value = Json::array();
       for (int j = 0; j < access.FieldSize(message, field); ++j) {
-        value.push_back(ToJson(access.GetRepeatedMessage(message, field, j)));
+        value.push_back(
+            field->message_type() != nullptr
+                ? ToJson(access.GetRepeatedMessage(message, field, j), unset)
+                : Json(access.GetRepeatedString(message, field, j)));
       }
     } else if (field->message_type() != nullptr) {
-      value = ToJson(access.GetMessage(message, field));
+      value = ToJson(access.GetMessage(message, field), unset);
     } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
       value = access.GetString(message, field);
     } else if (field->enum_type() != nullptr) {
@@ -74,8 +81,8 @@ void ClearFieldsEqualTo(const Message& defaults, Message& message) {
   }
 }
 
-std::string MessageToJson(const Message& message) {
-  return Dump(ToJson(message));
+std::string MessageToJson(const Message& message, Unset unset) {
+  return Dump(ToJson(message, unset));
 }
 
 std::string MessageToText(const Message& message) {

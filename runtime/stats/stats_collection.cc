@@ -70,6 +70,17 @@ void AddHistory(const PolicyStats& more, PolicyStats& total) {
   total.recomputed_bytes += more.recomputed_bytes;
   total.steps += more.steps;
   total.planned_steps += more.planned_steps;
+  total.replayed_operations += more.replayed_operations;
+  total.not_recomputed.insert(total.not_recomputed.end(),
+                              more.not_recomputed.begin(),
+                              more.not_recomputed.end());
+  total.steps_over_limit += more.steps_over_limit;
+  total.memory_limit_bytes =
+      std::max(total.memory_limit_bytes, more.memory_limit_bytes);
+  if (more.step_ns > 0) {
+    total.forward_ns = more.forward_ns;
+    total.step_ns = more.step_ns;
+  }
   // Each SavedTensors reports the waits of the whole engine.
   total.offload_wait_ns = std::max(total.offload_wait_ns, more.offload_wait_ns);
   total.restore_wait_ns = std::max(total.restore_wait_ns, more.restore_wait_ns);
@@ -170,6 +181,14 @@ void Fill(const PolicyStats& from, SavedTensorsStats& to) {
   to.set_recomputed_bytes(from.recomputed_bytes);
   to.set_steps(from.steps);
   to.set_planned_steps(from.planned_steps);
+  to.set_replayed_operations(from.replayed_operations);
+  for (const std::string& refusal : from.not_recomputed) {
+    to.add_not_recomputed(RepairUtf8(refusal));
+  }
+  to.set_memory_limit_bytes(from.memory_limit_bytes);
+  to.set_steps_over_limit(from.steps_over_limit);
+  to.set_forward_ns(from.forward_ns);
+  to.set_step_ns(from.step_ns);
   to.set_offload_wait_ns(from.offload_wait_ns);
   to.set_restore_wait_ns(from.restore_wait_ns);
   to.set_compression_ratio(
@@ -325,6 +344,9 @@ RuntimeStats CollectStats(const StatsSources& sources) {
   stats.mutable_saved_tensors()->set_compression(
       options.saved_tensors.compression == Compression::kOff ? "OFF"
                                                              : "LOSSLESS");
+  stats.mutable_saved_tensors()->set_recompute(
+      options.saved_tensors.recompute == RecomputeMode::kAuto ? "AUTO"
+                                                              : "DECLARED");
   return stats;
 }
 

@@ -61,19 +61,27 @@ std::vector<const at::TensorBase*> AddressesOf(
 
 SavedTensorsGuard::SavedTensorsGuard(std::shared_ptr<TorchRuntime> runtime,
                                      const std::vector<at::Tensor>& resident)
-    : saver_(std::make_shared<Policy>(std::move(runtime)),
-             AddressesOf(resident)),
+    : saver_(std::make_shared<Saver>(
+          std::make_shared<Policy>(std::move(runtime)), AddressesOf(resident),
+          Saver::Host{
+              nullptr, nullptr,
+              [](const Saver& saver) { return active_saver == &saver; }})),
       outer_(active_saver),
       exceptions_(std::uncaught_exceptions()) {
   InstallHooks();
-  active_saver = &saver_;
+  saver_->Begin();
+  active_saver = saver_.get();
 }
 
 SavedTensorsGuard::~SavedTensorsGuard() noexcept(false) {
   active_saver = outer_;
-  if (std::uncaught_exceptions() != exceptions_) return;
-  if (const std::string warning = saver_.Finish(); !warning.empty()) {
-    TORCH_WARN(warning);
+  const bool failed = std::uncaught_exceptions() != exceptions_;
+  try {
+    if (const std::string warning = saver_->Finish(failed); !warning.empty()) {
+      TORCH_WARN(warning);
+    }
+  } catch (const Error&) {
+    if (!failed) throw;
   }
 }
 

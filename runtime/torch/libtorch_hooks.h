@@ -39,7 +39,7 @@ class SavedTensorsGuard {
   SavedTensorsGuard& operator=(const SavedTensorsGuard&) = delete;
 
  private:
-  Saver saver_;
+  std::shared_ptr<Saver> saver_;
   Saver* outer_;
   int exceptions_;
 };

@@ -20,6 +20,7 @@
 #include "ferry/runtime/c_api/saved_tensors.h"
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/recording/pass.h"
 #include "ferry/runtime/torch/storage_identities.h"
 #include "ferry/runtime/torch/storage_lease.h"
 #include "ferry/runtime/torch/torch_runtime.h"
@@ -57,17 +58,6 @@ at::TensorBase Hold(const at::TensorBase& tensor) {
 bool BackwardOnlyReads() {
   return dynamic_cast<const torch::autograd::TraceableFunction*>(
              torch::autograd::get_current_node().get()) != nullptr;
-}
-
-at::TensorBase ViewOf(c10::Storage storage, c10::ScalarType dtype,
-                      c10::IntArrayRef shape, c10::IntArrayRef strides,
-                      int64_t offset) {
-  const c10::DispatchKeySet keys(
-      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
-  at::TensorBase view = at::detail::make_tensor_base<c10::TensorImpl>(
-      std::move(storage), keys, caffe2::TypeMeta::fromScalarType(dtype));
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
-  return view;
 }
 
 // What the policy gives back, as a tensor. One that never left is on its own
@@ -203,6 +193,7 @@ at::TensorBase Saved::Unpack() const {
     watch_.Throw(c10::str("[", c10::toString(backend), dtype_, "Type ",
                           shape_.sizes_arrayref(), "]"));
   }
+  if (pass_ != nullptr) pass_->BeforeUnpack();
   c10::Storage own;
   FerryTensor* unpacked = nullptr;
   CheckReplaying(FerrySavedTakeBack(
@@ -231,16 +222,29 @@ at::TensorBase Saved::Unpack() const {
 
 Policy::Policy(std::shared_ptr<TorchRuntime> runtime,
                std::optional<size_t> device_budget)
-    : runtime_(std::move(runtime)) {
+    : runtime_(std::move(runtime)),
+      gauge_(std::make_shared<MemoryGauge>(runtime_->device())) {
   FerrySavedTensors* policy = nullptr;
   Check(FerrySavedTensorsCreate(
       runtime_->get(), device_budget ? &*device_budget : nullptr, &policy));
   policy_.reset(policy);
   FerrySavedTensorsExpectWrites(policy);
+  MemoryGauge::Install(gauge_, policy);
 }
 
 void Policy::CheckRecomputed() const {
   Check(FerrySavedTensorsCheckRecomputed(get()));
+}
+
+at::TensorBase ViewOf(c10::Storage storage, c10::ScalarType dtype,
+                      c10::IntArrayRef shape, c10::IntArrayRef strides,
+                      int64_t offset) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
+  at::TensorBase view = at::detail::make_tensor_base<c10::TensorImpl>(
+      std::move(storage), keys, caffe2::TypeMeta::fromScalarType(dtype));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
+  return view;
 }
 
 const at::TensorBase& BaseOf(const at::TensorBase& tensor) {
@@ -281,11 +285,11 @@ struct Saver::State {
     // graph's memory would keep its pool from freeing it where the graph does.
     const bool movable = role != Role::kUnmovable;
     if (movable) RecordAllocation(tensor, FerryStreamNativeHandle(stream));
-    return policy->runtime()->identities().Lease(tensor, movable, held_by_host);
+    return policy->runtime()->identities().Lease(tensor, movable, host.holds);
   }
 
   std::shared_ptr<Policy> policy;
-  HeldByHost held_by_host = nullptr;
+  Host host = {};
   std::vector<WeakStorage> resident;  // In the order of their addresses.
 
   std::atomic<bool> has_recipes = false;
@@ -295,10 +299,9 @@ struct Saver::State {
 };
 
 Saver::Saver(std::shared_ptr<Policy> policy,
-             const std::vector<const at::TensorBase*>& resident,
-             HeldByHost held_by_host)
+             const std::vector<const at::TensorBase*>& resident, Host host)
     : state_(std::make_unique<State>()) {
-  state_->held_by_host = held_by_host;
+  state_->host = host;
   state_->policy = std::move(policy);
   state_->resident.reserve(resident.size());
   for (const at::TensorBase* tensor : resident) {
@@ -310,6 +313,22 @@ Saver::Saver(std::shared_ptr<Policy> policy,
 Saver::~Saver() = default;
 
 const std::shared_ptr<Policy>& Saver::policy() const { return state_->policy; }
+
+void Saver::Begin() { Pass::Open(shared_from_this()); }
+
+void Saver::SetName(const std::string& name, bool starts_block) const {
+  Pass* pass = Pass::Current();
+  if (pass != nullptr && pass->saver() == this) {
+    pass->SetName(name, starts_block);
+  }
+}
+
+bool Saver::IsInnermost() const { return state_->host.is_innermost(*this); }
+
+FerryOwner Saver::Lend(const at::TensorBase& tensor) const {
+  FerryStream* stream = state_->policy->runtime()->CurrentStream();
+  return state_->Lease(tensor, Role::kActivation, stream).owner;
+}
 
 Role Saver::RoleOf(const at::TensorBase& tensor) const {
   // Streamed weights and their views carry this key.
@@ -327,8 +346,10 @@ Role Saver::RoleOf(const at::TensorBase& tensor) const {
   }
   // FSDP and its kin empty a storage and fill it again before backward.
   if (tensor.storage().nbytes() == 0) return Role::kForeign;
-  return tensor.storage().allocator() == nullptr ? Role::kUnmovable
-                                                 : Role::kActivation;
+  const Role role = tensor.storage().allocator() == nullptr ? Role::kUnmovable
+                                                            : Role::kActivation;
+  return state_->host.refine != nullptr ? state_->host.refine(role, tensor)
+                                        : role;
 }
 
 Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
@@ -342,6 +363,10 @@ Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
     return saved;
   }
   state_->DropSpentRecipes();
+  if (Pass* pass = Pass::Current(); pass != nullptr && pass->saver() == this) {
+    pass->ThrowIfFailed();
+    saved.pass_ = pass->shared_from_this();
+  }
   FerryStream* stream = policy.runtime()->CurrentStream();
   const FerryTensorInfo info = DescribeOnDevice(tensor);
   const StorageLeases::Share share = state_->Lease(tensor, role, stream);
@@ -350,6 +375,7 @@ Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
                               stream, &handle));
   saved.runtime_ = policy.runtime();
   saved.saved_.reset(handle);
+  if (saved.pass_ != nullptr) saved.pass_->UpdateInterests();
   saved.identity_ = share.identity;
   saved.storage_size_ = info.size;
   saved.offset_ = tensor.storage_offset();
@@ -359,16 +385,19 @@ Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
   return saved;
 }
 
-std::string Saver::Finish() {
+std::string Saver::Finish(bool failed) {
   std::vector<OpenRecipe> recipes;
   {
     const std::lock_guard lock(state_->mutex);
     recipes.swap(state_->recipes);
   }
   recipes.clear();
+  const std::shared_ptr<Saver> self = shared_from_this();
+  const std::shared_ptr<Pass> pass = Pass::Close(*this);
   const Policy& policy = *state_->policy;
   Check(
       FerrySavedTensorsSettle(policy.get(), policy.runtime()->CurrentStream()));
+  if (pass != nullptr && !failed) pass->ThrowIfFailed();
   return Take(FerrySavedTensorsTakeWarning(policy.get()));
 }
 

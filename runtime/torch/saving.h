@@ -15,10 +15,13 @@
 
 #include "ferry/runtime/c_api/saved_tensors.h"
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/memory_gauge.h"
 #include "ferry/runtime/torch/storage_identities.h"
 #include "ferry/runtime/torch/torch_runtime.h"
 
 namespace ferry::pytorch {
+
+class Pass;
 
 // A handle on a policy for saved tensors. Thread-safe.
 class Policy {
@@ -34,8 +37,11 @@ class Policy {
   // gave another result than its first run.
   void CheckRecomputed() const;
 
+  MemoryGauge& gauge() const { return *gauge_; }
+
  private:
   std::shared_ptr<TorchRuntime> runtime_;
+  std::shared_ptr<MemoryGauge> gauge_;
   Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;
 };
 
@@ -79,6 +85,7 @@ class Saved {
   at::TensorBase held_;  // If it is not placed.
 
   std::shared_ptr<TorchRuntime> runtime_;
+  std::shared_ptr<Pass> pass_;  // May be null.
   Handle<FerrySaved, FerrySavedDestroy> saved_;
   uint64_t identity_ = 0;
   size_t storage_size_ = 0;
@@ -100,23 +107,49 @@ enum class Role {
 // The tensor that `tensor` is a view of, or else itself.
 const at::TensorBase& BaseOf(const at::TensorBase& tensor);
 
-// The saves of one forward pass, or of several. Thread-safe.
-class Saver {
+// `offset` counts elements.
+at::TensorBase ViewOf(c10::Storage storage, c10::ScalarType dtype,
+                      c10::IntArrayRef shape, c10::IntArrayRef strides,
+                      int64_t offset);
+
+// The saves of one forward pass, or of several. Thread-safe. A shared_ptr owns
+// it.
+class Saver : public std::enable_shared_from_this<Saver> {
  public:
+  // What only the language that hosts PyTorch knows. All may be called without
+  // its lock.
+  struct Host {
+    HeldByHost holds;  // May be null, and so may `refine`.
+    Role (*refine)(Role role, const at::TensorBase& tensor);
+    // Whether autograd would give this thread's next save to `saver`.
+    bool (*is_innermost)(const Saver& saver);
+  };
+
   // Leaves that require a gradient, and their views, need not be in `resident`.
   Saver(std::shared_ptr<Policy> policy,
-        const std::vector<const at::TensorBase*>& resident,
-        HeldByHost held_by_host = nullptr);
+        const std::vector<const at::TensorBase*>& resident, Host host);
   ~Saver();
 
   const std::shared_ptr<Policy>& policy() const;
 
+  // Begins a forward pass on this thread, which Finish ends. Operations are
+  // recorded only in between.
+  void Begin();
+
+  // Names the operations that follow on this thread. See FerryTapeSetName.
+  void SetName(const std::string& name, bool starts_block) const;
+
+  bool IsInnermost() const;
   Role RoleOf(const at::TensorBase& tensor) const;
+
+  // A share of an activation's storage, for use on the current stream.
+  FerryOwner Lend(const at::TensorBase& tensor) const;
+
   Saved Pack(const at::TensorBase& tensor, Role role);
 
   // Ends a forward pass. Saving may go on afterwards. Returns a warning for the
-  // user, or else nothing.
-  [[nodiscard]] std::string Finish();
+  // user, or else nothing. `failed` says that an exception is under way.
+  [[nodiscard]] std::string Finish(bool failed = false);
 
  private:
   friend class Recording;

@@ -62,10 +62,17 @@ class StorageIdentities {
     return share;
   }
 
-  // Makes a recompute function's input keep its number, saved or not.
-  void Remember(const at::TensorBase& tensor) {
+  // Makes an operand of a recipe keep its number, saved or not, and returns it.
+  uint64_t Remember(const at::TensorBase& tensor) {
     const std::lock_guard lock(mutex_);
-    Find(tensor);
+    return Find(tensor).identity;
+  }
+
+  // The number under which a storage was last remembered, or 0.
+  uint64_t IfRemembered(const at::TensorBase& tensor) {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(StorageOf(tensor));
+    return found == entries_.end() ? 0 : found->second.identity;
   }
 
   // The number of a recompute function's result.

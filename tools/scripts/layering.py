@@ -33,7 +33,7 @@ ROWS = [
 # component's other files come last, and may use every part.
 INNER_ROWS = {
     "autograd_hooks": [
-        ["options", "step_profile"],
+        ["memory_gauge", "options", "step_profile"],
         ["planning"],
         ["profiling"],
         ["recompute"],

@@ -41,7 +41,7 @@ bool MayBelongToGraph(const at::TensorBase& tensor) {
 class Packed {
  public:
   Packed(const PackHook& hook, const at::TensorBase& tensor) {
-    const Role role = RoleOf(*hook.saver, tensor);
+    const Role role = hook.saver->RoleOf(tensor);
     const WithoutGil release(role == Role::kActivation ||
                              role == Role::kUnmovable);
     if (hook.recording != nullptr) hook.recording->AddResult(tensor, role);
@@ -189,15 +189,19 @@ const PackHook* AsPackHook(py::handle function) {
   return &Contents<PackHook, kHookName>(PyCFunction_GET_SELF(function.ptr()));
 }
 
-Role RoleOf(const Saver& saver, const at::TensorBase& tensor) {
-  const Role role = saver.RoleOf(tensor);
-  if (role == Role::kResident || role == Role::kForeign) return role;
+Role RefineRole(Role role, const at::TensorBase& tensor) {
   if (IsParameter(BaseOf(tensor))) return Role::kResident;
   PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
   if (object != nullptr && !IsExactlyTensor(object)) return Role::kForeign;
   return role == Role::kActivation && MayBelongToGraph(tensor)
              ? Role::kUnmovable
              : role;
+}
+
+bool HasInnermostHook(const Saver& saver) {
+  const PackHook* hook = ActiveHook();
+  return hook != nullptr && hook->saver.get() == &saver &&
+         hook->recording == nullptr;
 }
 
 }  // namespace ferry::pytorch

@@ -27,7 +27,10 @@ const PackHook* AsPackHook(py::handle function);
 
 // Adds to Saver::RoleOf what only Python knows: subclasses, frozen parameters
 // and CUDA graphs. Needs no GIL.
-Role RoleOf(const Saver& saver, const at::TensorBase& tensor);
+Role RefineRole(Role role, const at::TensorBase& tensor);
+
+// See Saver::Host.
+bool HasInnermostHook(const Saver& saver);
 
 }  // namespace ferry::pytorch
 

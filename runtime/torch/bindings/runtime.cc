@@ -44,6 +44,12 @@ py::object Timed(const TorchRuntime& runtime, int work, py::handle function,
 
 void BindRuntime(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("config_to_json", [](const std::string& config, bool is_path) {
+    if (is_path) RequireNoZeroByte(config);
+    FerryString* json = nullptr;
+    Check(FerryConfigToJson(config.data(), config.size(), is_path, &json));
+    return Take(json);
+  });
   py::class_<TorchRuntime, std::shared_ptr<TorchRuntime>>(module, "Runtime")
       .def(py::init(&Create))
       .def("timed", &Timed)

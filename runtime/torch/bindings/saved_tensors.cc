@@ -12,6 +12,7 @@
 
 #include "ferry/runtime/torch/bindings/bridge.h"
 #include "ferry/runtime/torch/bindings/hooks.h"
+#include "ferry/runtime/torch/recording/listener.h"
 #include "ferry/runtime/torch/saving.h"
 
 namespace ferry::pytorch {
@@ -64,7 +65,7 @@ PackHook Record(std::shared_ptr<Saver> saver, const py::list& tensors,
                 py::object replay) {
   std::vector<Recording::Input> inputs;
   for (const py::handle tensor : tensors) {
-    inputs.push_back({&Unpack(tensor), RoleOf(*saver, Unpack(tensor))});
+    inputs.push_back({&Unpack(tensor), saver->RoleOf(Unpack(tensor))});
   }
   auto recording = MakeWithoutGil<Recording>(
       saver, inputs, ToReplay(std::move(replay), saver->policy()));
@@ -74,7 +75,7 @@ PackHook Record(std::shared_ptr<Saver> saver, const py::list& tensors,
 void FinishRecording(const PackHook& hook, const py::list& outputs) {
   for (const py::handle output : outputs) {
     const at::TensorBase& tensor = Unpack(output);
-    const Role role = RoleOf(*hook.saver, tensor);
+    const Role role = hook.saver->RoleOf(tensor);
     const py::gil_scoped_release release;
     hook.recording->AddResult(tensor, role);
   }
@@ -87,15 +88,16 @@ std::shared_ptr<Saver> MakeSaver(std::shared_ptr<Policy> policy,
   std::vector<const at::TensorBase*> tensors;
   tensors.reserve(resident.size());
   for (const py::handle tensor : resident) tensors.push_back(&Unpack(tensor));
-  return {new Saver(std::move(policy), tensors, HeldByPython),
+  return {new Saver(std::move(policy), tensors,
+                    {HeldByPython, RefineRole, HasInnermostHook}),
           GilFreeDeleter<Delete<Saver>>()};
 }
 
-void FinishSaving(Saver& saver) {
+void FinishSaving(Saver& saver, bool failed) {
   std::string warning;
   {
     const py::gil_scoped_release release;
-    warning = saver.Finish();
+    warning = saver.Finish(failed);
   }
   if (!warning.empty() &&
       PyErr_WarnEx(PyExc_RuntimeWarning, warning.c_str(), 2) != 0) {
@@ -129,6 +131,11 @@ struct PlacementScope {
 }  // namespace
 
 void BindSavedTensors(py::module_& module) {
+  // See Note [The GIL].
+  SetUnlocker([](void (*work)(void*), void* argument) {
+    const WithoutGil release;
+    work(argument);
+  });
   py::class_<Policy, std::shared_ptr<Policy>>(module, "Policy")
       .def(py::init(
           [](std::shared_ptr<TorchRuntime> runtime, const py::object& budget) {
@@ -137,6 +144,14 @@ void BindSavedTensors(py::module_& module) {
                                         ? std::nullopt
                                         : std::optional(budget.cast<size_t>()));
           }))
+      .def("set_usable_share",
+           [](const Policy& policy, double share) {
+             policy.gauge().set_usable_share(share);
+           })
+      .def("set_host_bytes",
+           [](const Policy& policy, size_t bytes) {
+             policy.gauge().set_host_bytes(bytes);
+           })
       .def("counts", &Counts);
   py::class_<Saver, std::shared_ptr<Saver>>(module, "Saver")
       .def(py::init(&MakeSaver))
@@ -144,6 +159,8 @@ void BindSavedTensors(py::module_& module) {
            [](std::shared_ptr<Saver> saver) {
              return MakePackHook({std::move(saver), nullptr});
            })
+      .def("begin", &Saver::Begin, py::call_guard<py::gil_scoped_release>())
+      .def("set_name", &Saver::SetName)
       .def("record", &Record)
       .def("finish", &FinishSaving);
   py::class_<PackHook>(module, "Recording")

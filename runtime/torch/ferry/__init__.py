@@ -1,15 +1,14 @@
-"""Ferry moves a trainer's bytes between host and GPU without changing one bit.
+"""Ferry makes a training step fit its GPU in the least time, without changing one bit.
 
-rt = ferry.Runtime('saved_tensors { device_budget: "8GiB" }')
-with rt.saved_tensors(resident=model.parameters()):
-    loss = model(x)
-loss.backward()
+ferry.attach(model)
+model(x).loss.backward()
 """
 
 import pkgutil
 
 from ferry._version import __version__  # isort: skip  # Comes first: it checks PyTorch's version.
 
+from ferry._attach.attachment import Attachment, attach
 from ferry._buffers.buffers import Buffers, MemoryBuffer, RingMemBuffer
 from ferry._buffers.flat_buffers import Bucket, ParamAndGradBuffer
 from ferry._loader.token_loader import BatchSize, TokenBatch, TokenLoader, token_fields
@@ -35,6 +34,7 @@ from ferry.errors import (
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
+    "Attachment",
     "BatchSize",
     "Batches",
     "Bucket",
@@ -62,6 +62,7 @@ __all__ = [
     "TokenSource",
     "WeightStreamer",
     "__version__",
+    "attach",
     "recompute",
     "token_fields",
 ]

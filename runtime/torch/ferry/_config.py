@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ferry import _C
 from ferry.errors import InvalidArgumentError
 
 Config: TypeAlias = str | os.PathLike[str] | bytes | Mapping[str, Any] | None
@@ -30,6 +31,24 @@ def encode(config: Config) -> tuple[bytes, bool]:
     if isinstance(config, str) and not _names_a_file(config):
         return config.encode(), False
     return os.fsencode(config), True
+
+
+def with_memory_limit(config: Config, limit: int | str | None) -> Config:
+    """Adds `device.memory_limit`. A limit in the config stands in for "auto"."""
+    if limit is None:
+        return config
+    if isinstance(limit, bool) or not isinstance(limit, int | str):
+        raise TypeError(
+            f'memory_limit is {limit!r}; give bytes as an int, or "20GiB", "90%" or "auto"'
+        )
+    fields: dict[str, Any] = json.loads(_C.config_to_json(*encode(config)))
+    own = fields.setdefault("device", {}).setdefault("memory_limit", str(limit))
+    if limit != "auto" and own != str(limit):
+        raise InvalidArgumentError(
+            f'memory_limit is {limit!r}, but the config has device.memory_limit: "{own}"; '
+            "give only one"
+        )
+    return fields
 
 
 def _to_json(value: object) -> object:

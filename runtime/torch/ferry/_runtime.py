@@ -112,6 +112,8 @@ class Runtime:
         held = [resident] if isinstance(resident, torch.Tensor) else list(resident)
         for streamer in list(self._streamers):
             held += streamer._kept_leaves()
+        if self._device.type == "cuda":
+            self._policy.set_usable_share(torch.cuda.get_per_process_memory_fraction(self._device))
         return SavedTensors(self._policy, held)
 
     def scope(self, tag: str, placement: Placement = "auto") -> AbstractContextManager[None]:

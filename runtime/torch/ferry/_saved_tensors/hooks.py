@@ -28,12 +28,13 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         super().__init__(self._saver.pack_hook(), _C.unpack_hook)
 
     def __enter__(self) -> SavedTensors:  # type: ignore[override]
+        self._saver.begin()
         super().__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
-        self._saver.finish()
+        self._saver.finish(any(exception[:1]))
 
 
 def is_building_graphs(device_index: int) -> bool:

@@ -1,0 +1,79 @@
+#include "ferry/autograd_hooks/profiling/memory_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+namespace ferry::internal {
+
+std::vector<int64_t> MemoryTrace::Lasting() const {
+  std::vector<int64_t> lasting(calls.size());
+  const size_t first =
+      std::ranges::find_if(calls, &Call::is_use) - calls.begin();
+  if (first == calls.size()) return lasting;
+  int64_t least = calls.back().other;
+  for (size_t i = calls.size(); i-- > first;) {
+    lasting[i] = least = std::min(least, calls[i].other);
+  }
+  for (size_t i = first; i < calls.size(); ++i) lasting[i] -= least;
+  return lasting;
+}
+
+bool MemoryModel::Learn(MemoryTrace trace) {
+  if (trace.calls.empty()) return false;
+  const std::vector<int64_t> lasting = trace.Lasting();
+  bool changed = false;
+  if (empty() || lasting.back() > gradients_.back()) {
+    changed = empty() || lasting.back() > gradients_.back() * 9 / 8;
+    gradients_ = lasting;
+    for (size_t i = 1; i < lasting.size(); ++i) {
+      largest_gradient_ =
+          std::max(largest_gradient_, lasting[i] - lasting[i - 1]);
+    }
+  }
+  if (trace.saved_bytes < trace_.saved_bytes / 16 * 15) return changed;
+  working_.clear();
+  int64_t peak = 0;
+  for (size_t i = 0; i < lasting.size(); ++i) {
+    working_.push_back(trace.calls[i].other - trace.base - lasting[i]);
+    peak = std::max(peak, working_.back() + trace.calls[i].growth);
+  }
+  changed |= std::abs(peak - peak_working_) > peak / 32;
+  peak_working_ = peak;
+  trace_ = std::move(trace);
+  return changed;
+}
+
+// Some working tensors grow with the square of the length, and some, such as a
+// weight's gradient on its way to being accumulated, do not shrink with it.
+double MemoryModel::Scaled(int64_t bytes, double saved_bytes) const {
+  const double scale = saved_bytes / std::max<size_t>(trace_.saved_bytes, 1);
+  if (scale >= 1) return bytes * scale * std::sqrt(scale);
+  return bytes * scale + std::min(bytes, largest_gradient_) * (1 - scale);
+}
+
+size_t MemoryModel::Growth(uint32_t call, double saved_bytes) const {
+  // The allocator rounds sizes differently from step to step.
+  const int64_t growth = trace_.calls[call].growth;
+  return static_cast<size_t>(Scaled(growth + growth / 32, saved_bytes));
+}
+
+StepProfile::Memory MemoryModel::At(uint32_t call, double saved_bytes,
+                                    Level level) const {
+  const double scale = saved_bytes / std::max<size_t>(trace_.saved_bytes, 1);
+  const int64_t gradients =
+      std::clamp<int64_t>(level.top - level.base, 0, gradients_[call]);
+  const double other = level.base + gradients + scale * working_[call];
+  return {static_cast<size_t>(std::max(other, 0.0)), Growth(call, saved_bytes)};
+}
+
+size_t MemoryModel::Bound(double saved_bytes, Level level) const {
+  return level.base + gradients_.back() +
+         static_cast<size_t>(Scaled(peak_working_ * 17 / 16, saved_bytes));
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,81 @@
+#ifndef FERRY_AUTOGRAD_HOOKS_PROFILING_OPERATION_LOG_H_
+#define FERRY_AUTOGRAD_HOOKS_PROFILING_OPERATION_LOG_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/container/flat_hash_map.h"
+#include "ferry/autograd_hooks/planning/plan.h"
+#include "ferry/autograd_hooks/profiling/known_step.h"
+#include "ferry/autograd_hooks/profiling/operation_graph.h"
+#include "ferry/autograd_hooks/profiling/sites.h"
+#include "ferry/autograd_hooks/profiling/step_tracker.h"
+
+namespace ferry::internal {
+
+// Says what to do about each operation of a step, and records their graph for
+// the kinds of step that lack one. Thread-compatible.
+//
+// Note [Operations with no plan]
+// An operation that no plan knows stands by: what autograd saves of its results
+// keeps its bytes, and is dropped only if it has to leave and the replay has
+// been proven. A first step therefore checkpoints its oldest blocks, as many as
+// it must.
+class OperationLog {
+ public:
+  enum class Role : uint8_t { kUnused, kPlanned, kStandby };
+
+  struct Advice {
+    Role role = Role::kUnused;
+    bool prove = false;
+    // Where the plan's graph has it, or null.
+    const OperationGraph::Operation* planned = nullptr;
+  };
+
+  void BeginStep(const StepTracker& tracker);
+
+  // `kind` is null for a step that nothing is to be learned from. `graph` is
+  // what TakeGraph gave.
+  std::optional<OperationGraph> TakeGraph(const StepProfile& seen);
+  void EndStep(KnownStep* kind, std::optional<OperationGraph> graph);
+
+  // Follows `plan`, which is `kind`'s or null.
+  void Follow(const KnownStep* kind, std::shared_ptr<const Plan> plan);
+
+  // Whether any operation from now on could matter.
+  bool wants_operations() const {
+    return recording_.has_value() || plan_ == nullptr || plan_replays_;
+  }
+
+  // How many blocks with this hash the step has begun before.
+  uint32_t CountBlock(uint64_t hash) { return blocks_[hash]++; }
+
+  Advice Advise(uint64_t site);
+
+  // The graph that the plan was made from.
+  const std::shared_ptr<const OperationGraph>& graph() const { return graph_; }
+
+  // The step's own graph, or null if it is not being recorded.
+  OperationGraph* recording() { return recording_ ? &*recording_ : nullptr; }
+
+  Sites& sites() { return sites_; }
+  const Sites& sites() const { return sites_; }
+
+ private:
+  Sites sites_;
+  uint64_t step_ = 0;
+  uint64_t next_round_ = 0;  // The first step that may ask for new proofs.
+
+  std::optional<OperationGraph> recording_;
+  absl::flat_hash_map<uint64_t, uint32_t> blocks_;
+  std::shared_ptr<const Plan> plan_;
+  std::shared_ptr<const OperationGraph> graph_;
+  bool plan_replays_ = false;
+  bool roomy_ = false;
+  bool departed_ = false;
+};
+
+}  // namespace ferry::internal
+
+#endif  // FERRY_AUTOGRAD_HOOKS_PROFILING_OPERATION_LOG_H_

@@ -1,0 +1,75 @@
+#include "ferry/autograd_hooks/profiling/sites.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+
+namespace ferry::internal {
+namespace {
+
+// The first step's times include those of growing the allocator's pool.
+constexpr uint32_t kProofsToTime = 2;
+
+// A model whose operations never repeat would otherwise fill the host's memory.
+constexpr size_t kMaxSites = size_t{1} << 18;
+constexpr size_t kMaxRefusals = 64;
+
+}  // namespace
+
+int64_t Sites::Site::NanosFor(size_t size) const {
+  if (bytes == 0) return 0;
+  const double scale = static_cast<double>(size) / static_cast<double>(bytes);
+  return std::max<int64_t>(static_cast<int64_t>(scale * nanos), 1);
+}
+
+bool Sites::NeedsProof(uint64_t site) const {
+  const Site* known = Find(site);
+  if (known == nullptr) return true;
+  return !known->refuted && (known->passes + known->pending < kProofsToTime ||
+                             known->round != round_);
+}
+
+void Sites::BeginProof(uint64_t site, absl::string_view name) {
+  if (sites_.size() >= kMaxSites) {
+    absl::erase_if(sites_, [](const auto& entry) {
+      return !entry.second.refuted && entry.second.pending == 0;
+    });
+    ++version_;
+  }
+  Site& known = sites_[site];
+  ++known.pending;
+  known.round = round_;
+  if (known.name.empty()) known.name = std::string(name);
+}
+
+void Sites::EndProof(uint64_t site, bool passed) {
+  Site& known = sites_[site];
+  --known.pending;
+  if (passed && ++known.passes <= kProofsToTime) ++version_;
+}
+
+void Sites::AddTime(uint64_t site, int64_t nanos, size_t bytes) {
+  Site& known = sites_[site];
+  // The fixed cost of a launch weighs least in the largest run.
+  if (bytes > 2 * known.bytes || nanos < known.NanosFor(bytes)) {
+    known.nanos = nanos;
+    known.bytes = bytes;
+  }
+}
+
+void Sites::Refute(uint64_t site, absl::string_view reason) {
+  Site& known = sites_[site];
+  if (known.refuted) return;
+  known.refuted = true;
+  ++version_;
+  if (refusals_.size() < kMaxRefusals) {
+    refusals_.push_back(absl::StrCat(known.name, ": ", reason));
+  }
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,258 @@
+"""The hooks that put a model's forward passes under a runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ferry import _config, _tree
+from ferry._attach import structure
+from ferry._config import Config
+from ferry._runtime import Runtime
+from ferry._saved_tensors.hooks import SavedTensors
+from ferry.errors import Error
+
+# Every module is hooked for so many passes, to give each operation its module's name.
+_NAMED_PASSES = 2
+# By this pass a step has been timed.
+_TIMED_PASS = 5
+# A model rarely replaces its buffers, so after the first passes they are listed only so often.
+_RELIST_EVERY = 256
+
+_attached: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Attachment]]
+_attached = weakref.WeakKeyDictionary()
+
+
+def attach(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    memory_limit: int | str | None = "auto",
+    config: Config = "",
+) -> Attachment:
+    """Makes `model`'s training step fit its GPU in the least time, with the same results.
+
+    Ferry keeps, compresses, offloads or recomputes each tensor that forward saves for backward.
+    The training loop does not change. Attaching to a model again replaces the earlier attachment.
+
+    Args:
+        model: It may be wrapped by DDP, FSDP2 or peft, and moved to its GPU later.
+        optimizer: On the CPU, where PyTorch keeps no count of memory, its state is counted
+            towards the limit. On a GPU everything is counted without it.
+        memory_limit: The most GPU memory to have allocated at any point of a step: bytes, a size
+            such as "20GiB", or a share of the card such as "90%". "auto" is `device.memory_limit`
+            of the config, or else what the process can get. None adds no limit to the config.
+        config: Further settings, as `Runtime` takes them.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"attach takes a torch.nn.Module, not {type(model).__name__}")
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"attach's second argument is an optimizer, not {optimizer!r}; "
+            "give a limit as memory_limit=..."
+        )
+    attachment = Attachment(model, optimizer, _config.with_memory_limit(config, memory_limit))
+    if model in _attached and (earlier := _attached[model]()):
+        earlier.close()
+    _attached[model] = weakref.ref(attachment)
+    return attachment
+
+
+def _ignore(*_: Any) -> None:
+    pass
+
+
+def _inert_hook() -> Callable[..., None]:
+    return _ignore
+
+
+class _Hook:
+    """A module hook that does nothing in a copy of the model, or while it is being compiled."""
+
+    def __init__(self, function: Callable[..., None], *bound: Any) -> None:
+        self._function, self._bound = function, bound
+
+    def __call__(self, *arguments: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._function(*self._bound, *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inert_hook, ()
+
+
+class _Thread(threading.local):
+    """The pass that a thread has open, if any."""
+
+    context: SavedTensors | None = None
+    opener: object = None
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+
+class Attachment:
+    """What `ferry.attach` returns. As a context manager, it closes itself."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, config: Config
+    ) -> None:
+        self._model, self._optimizer, self._config = model, optimizer, config
+        self._runtime = Runtime(config, structure.device_of(model.parameters()))
+        self._context: SavedTensors | None = None
+        self._thread = _Thread()
+        self._passes = 0
+        self._closed = self._checkpoints = self._advised = False
+        self._hooks: list[RemovableHandle] = []
+        self._name_hooks: list[RemovableHandle] = []
+        self._add_hooks()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"on {self._runtime.device}"
+        return f"<ferry.Attachment to {type(self._model).__name__}, {state}>"
+
+    def __enter__(self) -> Attachment:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def runtime(self) -> Runtime:
+        """For statistics and profiles. Moving the model to another device replaces it."""
+        return self._runtime
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Manages all that runs inside it, such as a loss that is computed outside the model."""
+        if self._closed:
+            raise Error("this attachment is closed; call ferry.attach again")
+        opener = object()
+        self._enter(opener, ())
+        try:
+            yield
+        finally:
+            self._leave(opener)
+
+    def close(self) -> None:
+        """Removes the hooks. A backward pass that is still to come works as before."""
+        self._closed = True
+        for hook in self._hooks + self._name_hooks:
+            hook.remove()
+        self._hooks, self._name_hooks = [], []
+        self._leave(self._thread.opener)
+
+    def _add_hooks(self) -> None:
+        blocks = dict(structure.blocks(self._model))
+        for module in structure.entry_points(self._model, blocks):
+            self._hooks += [
+                module.register_forward_pre_hook(
+                    _Hook(self._enter), prepend=True, with_kwargs=True
+                ),
+                module.register_forward_hook(_Hook(self._leave), always_call=True),
+            ]
+        for name, block in blocks.items():
+            self._hooks.append(block.register_forward_pre_hook(_Hook(self._begin_block, name)))
+        # What follows the last block of a list is a block of its own.
+        for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
+            hook = _Hook(self._begin_block, parent.rpartition(".")[0])
+            self._hooks.append(blocks[last].register_forward_hook(hook))
+        for name, module in self._model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            self._name_hooks += [
+                module.register_forward_pre_hook(_Hook(self._push_name, name)),
+                module.register_forward_hook(_Hook(self._pop_name)),
+            ]
+
+    def _enter(self, opener: object, *arguments: Any) -> None:
+        thread = self._thread
+        # Ctrl-C skips a module's forward hooks, and so leaves its pass open.
+        self._leave(opener)
+        if (
+            thread.context is not None
+            or not torch.is_grad_enabled()
+            or torch._C._current_graph_task_id() != -1
+            # Under the program's own saved-tensor hooks, or torch.func, Ferry stands back.
+            or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+            or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        ):
+            return
+        context = self._prepare(arguments)
+        thread.names.clear()
+        thread.opener, thread.context = opener, context.__enter__()
+
+    def _leave(self, opener: object, *_: Any) -> None:
+        thread = self._thread
+        context = thread.context
+        if context is None or thread.opener is not opener:
+            return
+        thread.opener = thread.context = None
+        context.__exit__(None, None, None)
+
+    def _prepare(self, arguments: Any) -> SavedTensors:
+        """Keeps up with the model, and returns the context for its next pass."""
+        first = next(self._model.parameters(), None)
+        if self._runtime.device.type == "cpu" or getattr(first, "device", None) not in (
+            self._runtime.device,
+            torch.device("cpu"),
+        ):
+            device = structure.device_of([*self._model.parameters(), *_tree.tensors(arguments)])
+            if device != self._runtime.device:
+                self._runtime, self._context = Runtime(self._config, device), None
+        runtime = self._runtime
+        if runtime.device.type == "cpu":
+            runtime._policy.set_host_bytes(structure.lasting_bytes(self._model, self._optimizer))
+        if self._context is None or self._passes < _TIMED_PASS or not self._passes % _RELIST_EVERY:
+            self._context = runtime.saved_tensors(self._model)
+
+        self._passes += 1
+        if self._passes > _NAMED_PASSES:
+            while self._name_hooks:
+                self._name_hooks.pop().remove()
+        if self._checkpoints and not self._advised and self._passes >= _TIMED_PASS:
+            self._advise_against_checkpointing()
+        return self._context
+
+    def _set_name(self, name: str, starts_block: bool) -> None:
+        # A module that runs forward during backward is being checkpointed.
+        if torch._C._current_graph_task_id() != -1:
+            self._checkpoints = True
+        elif (context := self._thread.context) is not None:
+            context._saver.set_name(name, starts_block)
+
+    def _begin_block(self, name: str, *_: Any) -> None:
+        self._set_name(name, True)
+
+    def _push_name(self, name: str, *_: Any) -> None:
+        if self._thread.context is not None:
+            self._thread.names.append(name)
+        self._set_name(name, False)
+
+    def _pop_name(self, *_: Any) -> None:
+        names = self._thread.names
+        del names[-1:]
+        self._set_name(names[-1] if names else "", False)
+
+    def _advise_against_checkpointing(self) -> None:
+        self._advised = True
+        stats = self._runtime.stats()["saved_tensors"]
+        gain = "the time of one forward pass"
+        if stats["step_ns"] > 0:
+            gain = (
+                f"{stats['forward_ns'] / 1e6:.1f} ms of each {stats['step_ns'] / 1e6:.1f} ms "
+                f"({stats['forward_ns'] / stats['step_ns']:.0%})"
+            )
+        warnings.warn(
+            "the model uses gradient checkpointing, and Ferry manages only what that saves. "
+            f"Turning it off would gain up to {gain}: Ferry would then recompute only as much "
+            "as the memory limit calls for.",
+            stacklevel=2,
+        )

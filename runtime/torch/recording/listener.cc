@@ -1,0 +1,218 @@
+#include "ferry/runtime/torch/recording/listener.h"
+
+#include <ATen/record_function.h>
+#include <c10/util/SmallVector.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "ferry/runtime/torch/recording/operators.h"
+#include "ferry/runtime/torch/recording/pass.h"
+#include "ferry/runtime/torch/recording/recorded_call.h"
+
+namespace ferry::pytorch {
+namespace {
+
+using Passes = c10::SmallVector<std::shared_ptr<Pass>, 4>;
+
+// What this thread is in the middle of. The parts of a pure operation write
+// only to its own results.
+enum class Inside : uint8_t { kNothing, kPure, kOpaque };
+thread_local Inside inside = Inside::kNothing;
+
+// Marks the call that set `inside`.
+struct Outermost final : at::ObserverContext {
+  std::unique_ptr<RecordedCall> recorded;
+};
+
+std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call);
+void OnEnd(const at::RecordFunction& call, at::ObserverContext* context);
+
+std::atomic<Unlocker> host_unlocker = nullptr;
+
+template <typename Work>
+void Unlocked(Work work) {
+  const Unlocker unlocker = host_unlocker;
+  if (unlocker == nullptr) return work();
+  unlocker([](void* bound) { (*static_cast<Work*>(bound))(); }, &work);
+}
+
+class Listener {
+ public:
+  // Never destroyed, because other threads may run operators during exit.
+  static Listener& Get() {
+    static auto* const listener = new Listener;
+    return *listener;
+  }
+
+  void Add(const std::shared_ptr<Pass>& pass) {
+    {
+      const std::lock_guard lock(mutex_);
+      passes_.push_back(pass);
+    }
+    // A backward pass that raised has not said that it ended.
+    in_backward_ = false;
+    Update();
+  }
+
+  void Update() {
+    if (forked_) return;
+    Passes held;  // Destroying a pass calls this again.
+    const std::lock_guard lock(mutex_);
+    std::erase_if(passes_, [](const auto& pass) { return pass.expired(); });
+    bool records = false;
+    bool samples = false;
+    bool watches = false;
+    for (const std::weak_ptr<Pass>& known : passes_) {
+      const std::shared_ptr<Pass>& pass = held.emplace_back(known.lock());
+      if (pass == nullptr) continue;
+      records |= pass->records();
+      samples |= pass->samples();
+      watches |= !pass->weights().empty();
+    }
+    samples_ = samples;
+    const bool wanted = records || samples || (watches && !in_backward_);
+    if (std::exchange(enabled_, wanted) == wanted) return;
+    (wanted ? at::reenableCallback : at::disableCallback)(handle_);
+  }
+
+  Passes Living() {
+    Passes living;
+    const std::lock_guard lock(mutex_);
+    for (const std::weak_ptr<Pass>& known : passes_) {
+      if (auto pass = known.lock()) living.push_back(std::move(pass));
+    }
+    return living;
+  }
+
+  void Sample() {
+    if (!samples_.load(std::memory_order_relaxed)) return;
+    Unlocked([&] {
+      const TorchRuntime* last = nullptr;
+      for (const std::shared_ptr<Pass>& pass : Living()) {
+        if (!pass->samples()) continue;
+        if (std::exchange(last, &pass->runtime()) == &pass->runtime()) continue;
+        FerryTapeSample(pass->tape());
+      }
+    });
+  }
+
+  // Backward is left unwatched, since the callback would slow it.
+  void NoteBackward() {
+    if (in_backward_.exchange(true)) return;
+    torch::autograd::Engine::get_default_engine().queue_callback([this] {
+      in_backward_ = false;
+      Update();
+    });
+    Unlocked([&] { Update(); });
+  }
+
+  bool forked() const { return forked_.load(std::memory_order_relaxed); }
+
+ private:
+  Listener()
+      : handle_(
+            at::addGlobalCallback(at::RecordFunctionCallback(OnStart, OnEnd)
+                                      .needsInputs(true)
+                                      .needsOutputs(true)
+                                      .scopes({at::RecordScope::FUNCTION}))) {
+    at::disableCallback(handle_);
+    // In a child, such as a DataLoader's worker, the locks may never be free.
+    pthread_atfork(nullptr, nullptr, [] { Get().forked_ = true; });
+  }
+
+  const at::CallbackHandle handle_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Pass>> passes_;
+  bool enabled_ = false;
+  std::atomic<bool> samples_ = false;
+  std::atomic<bool> in_backward_ = false;
+  std::atomic<bool> forked_ = false;
+};
+
+// Tells every pass but `informed` of the writes that a call is about to make.
+void AnnounceWrites(const Operator& op, Arguments arguments,
+                    const Pass* informed, bool in_backward) {
+  for (const std::shared_ptr<Pass>& pass : Listener::Get().Living()) {
+    try {
+      ForEachWritten(op, arguments, [&](const at::TensorBase& tensor) {
+        if (pass.get() != informed) pass->BeforeOverwrite(tensor, false);
+        // A custom Function is given weights to read.
+        if (in_backward || op.kind == Operator::Kind::kFunction) return;
+        if (!pass->weights().empty()) pass->weights().BeforeWrite(tensor);
+      });
+    } catch (const std::exception&) {
+      pass->Fail(std::current_exception());
+    }
+  }
+}
+
+std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
+  Listener& listener = Listener::Get();
+  if (listener.forked()) return nullptr;
+  listener.Sample();
+  if (inside == Inside::kPure) return nullptr;
+  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  if (in_backward) listener.NoteBackward();
+
+  Operator other;
+  const Operator& op = Classify(call, other);
+  if (op.kind == Operator::Kind::kView) return nullptr;
+  const Arguments arguments = call.inputs();
+  if (op.Delegates(DeviceOf(arguments))) return nullptr;
+  const bool writes = !op.written.empty() || op.UpdatesStatistics(arguments) ||
+                      op.kind == Operator::Kind::kFunction;
+  Pass* pass = Pass::Current();
+  if (inside != Inside::kNothing || in_backward || pass == nullptr ||
+      !pass->records()) {
+    if (!writes) return nullptr;
+    Unlocked([&] { AnnounceWrites(op, arguments, nullptr, in_backward); });
+    return nullptr;
+  }
+
+  auto outermost = std::make_unique<Outermost>();
+  Unlocked([&] {
+    try {
+      outermost->recorded = RecordedCall::Begin(*pass, op, arguments);
+    } catch (const std::exception&) {
+      pass->Fail(std::current_exception());
+    }
+    const bool informed =
+        outermost->recorded != nullptr && outermost->recorded->overwrites();
+    if (writes) AnnounceWrites(op, arguments, informed ? pass : nullptr, false);
+  });
+  inside = op.kind == Operator::Kind::kPure ? Inside::kPure : Inside::kOpaque;
+  return outermost;
+}
+
+void OnEnd(const at::RecordFunction& call, at::ObserverContext* context) {
+  Listener& listener = Listener::Get();
+  if (listener.forked()) return;
+  listener.Sample();
+  if (context == nullptr) return;
+  inside = Inside::kNothing;
+  auto& recorded = static_cast<Outermost*>(context)->recorded;
+  if (recorded == nullptr) return;
+  Unlocked([&] {
+    recorded->End(call.outputs());
+    recorded = nullptr;
+  });
+}
+
+}  // namespace
+
+void Listen(const std::shared_ptr<Pass>& pass) { Listener::Get().Add(pass); }
+
+void UpdateListener() { Listener::Get().Update(); }
+
+void SetUnlocker(Unlocker unlocker) { host_unlocker = unlocker; }
+
+}  // namespace ferry::pytorch

@@ -1,0 +1,150 @@
+#include "ferry/runtime/torch/recording/pass.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <iterator>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ferry/runtime/torch/recording/listener.h"
+#include "ferry/runtime/torch/recording/operators.h"
+#include "ferry/runtime/torch/storage_identities.h"
+#include "ferry/runtime/torch/torch_runtime.h"
+
+namespace ferry::pytorch {
+namespace {
+
+// A thread that ends with a pass still open leaves it behind, since destroying
+// a saver that late may need an interpreter that has gone.
+thread_local std::vector<std::shared_ptr<Pass>>* open_passes = nullptr;
+
+}  // namespace
+
+void Pass::Open(std::shared_ptr<Saver> saver) {
+  FerryTape* tape = FerryTapeCreate(saver->policy()->get(), Lend);
+  if (tape == nullptr) return;
+  auto pass = std::make_shared<Pass>(std::move(saver), tape);
+  if (open_passes == nullptr) {
+    open_passes = new std::vector<std::shared_ptr<Pass>>;
+  }
+  open_passes->push_back(pass);
+  pass->records_ = FerryTapeInterests(tape).operations;
+  Listen(pass);
+}
+
+Pass* Pass::Current() {
+  return open_passes == nullptr ? nullptr : open_passes->back().get();
+}
+
+std::shared_ptr<Pass> Pass::Close(const Saver& saver) {
+  if (open_passes == nullptr) return nullptr;
+  const auto found = std::ranges::find(
+      open_passes->rbegin(), open_passes->rend(), &saver, &Pass::saver);
+  if (found == open_passes->rend()) return nullptr;
+  std::shared_ptr<Pass> pass = std::move(*found);
+  open_passes->erase(std::next(found).base());
+  if (open_passes->empty()) delete std::exchange(open_passes, nullptr);
+  pass->weights_.NoticeResharding();
+  pass->records_ = false;
+  pass->saver_ = nullptr;
+  UpdateListener();
+  return pass;
+}
+
+Pass::Pass(std::shared_ptr<Saver> saver, FerryTape* tape)
+    : policy_(saver->policy()),
+      tape_(tape),
+      math_settings_(MathSettings()),
+      saver_(std::move(saver)) {}
+
+Pass::~Pass() { UpdateListener(); }
+
+void Pass::SetName(const std::string& name, bool starts_block) {
+  FerryTapeSetName(tape(), CString(name), starts_block);
+}
+
+void Pass::UpdateInterests() {
+  const FerryInterests wanted = FerryTapeInterests(tape());
+  if (wanted.operations == records_ && wanted.samples == sampled_) return;
+  // The operations that were missed would have counted towards the next sites.
+  if (wanted.operations && !records_) SetName("(part of a block)", true);
+  records_ = wanted.operations;
+  sampled_ = wanted.samples;
+  UpdateListener();
+}
+
+FerryOperand Pass::ToOperand(Lendable& lendable, uint64_t identity) {
+  const at::TensorBase& tensor = *lendable.tensor;
+  return {identity, const_cast<void*>(tensor.storage().data()),
+          tensor.storage().nbytes(), ToFerryDType(tensor.scalar_type()),
+          &lendable};
+}
+
+FerryOwner Pass::Lend(void* context) {
+  const auto [pass, tensor] = *static_cast<const Lendable*>(context);
+  return pass->saver_->Lend(*tensor);
+}
+
+void Pass::BeforeOverwrite(const at::TensorBase& tensor, bool as_input) {
+  if (!records_ || !runtime().IsOnDevice(tensor)) return;
+  const uint64_t identity = runtime().identities().IfRemembered(tensor);
+  if (identity == 0 || tensor.storage().nbytes() == 0) return;
+  Lendable lendable = {this, &tensor};
+  const FerryOperand operand = ToOperand(lendable, identity);
+  Check(FerryTapeOverwrite(tape(), &operand, as_input,
+                           runtime().CurrentStream()));
+}
+
+void Pass::Fail(std::exception_ptr failure) {
+  const std::lock_guard lock(mutex_);
+  if (!failed_.exchange(true)) failure_ = std::move(failure);
+}
+
+void Pass::ThrowIfFailed() {
+  if (!failed_.load(std::memory_order_relaxed)) return;
+  const std::lock_guard lock(mutex_);
+  std::rethrow_exception(failure_);
+}
+
+void Pass::NoteMathSite(uint64_t site) {
+  const std::lock_guard lock(mutex_);
+  math_sites_.push_back(site);
+}
+
+// Whatever still has its bytes keeps them, in this step and in later ones.
+void Pass::BeforeUnpack() {
+  ThrowIfFailed();
+  for (const uint64_t site : weights_.TakeSpoiltSites()) {
+    FerryTapeRefute(tape(), site,
+                    "a weight that it reads changes before backward");
+  }
+  std::vector<uint64_t> sites;
+  {
+    const std::lock_guard lock(mutex_);
+    sites.swap(math_sites_);
+  }
+  if (sites.empty() || MathSettings() == math_settings_) return;
+  for (const uint64_t site : sites) {
+    FerryTapeRefute(tape(), site,
+                    "a setting that decides its rounding changes before "
+                    "backward");
+  }
+}
+
+// See Note [Checking recomputed tensors]. Backward then raises before the
+// optimizer can use its gradients.
+void Pass::BeforeReplay() {
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task == -1 || checked_task_.exchange(task) == task) return;
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [policy = policy_] { policy->CheckRecomputed(); });
+}
+
+}  // namespace ferry::pytorch
