@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/options.h"
@@ -21,11 +22,16 @@ struct StepPrediction {
   size_t offloaded_bytes = 0;  // Sent to the host in one step.
   size_t coded_bytes = 0;      // Before compression.
   size_t recomputed_bytes = 0;
+  size_t pinned_bytes = 0;
+  // The most by which the step would pass the memory limit.
+  size_t over_limit_bytes = 0;
+  std::vector<Recomputed> recomputed = {};  // In the order of their names.
 };
 
 // Plans the step as the policy would, and simulates its compute and its copies.
-// Needs no device. Of `options` it reads device_budget, min_size and
-// compression; the effect of rules is in the profile.
+// Needs no device. The effect of rules is in the profile. A memory limit needs
+// a profile that was recorded under one, and unless it has `bytes` it stands for
+// the recorded limit.
 absl::StatusOr<StepPrediction> PredictStep(const StepProfile& profile,
                                            const SavedTensorOptions& options);
 

@@ -154,7 +154,7 @@ class SavedTensors {
 
     // Under RecomputeMode::kAuto: the recorded operations that backward has run
     // again, and the first ones found unfit for that, each with the reason.
-    uint64_t replayed_operations = 0;
+    std::vector<Recomputed> recomputed = {};
     std::vector<std::string> not_recomputed = {};
 
     // The memory limit in bytes, or 0 before the first step, and the steps in

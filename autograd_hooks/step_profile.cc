@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
@@ -119,6 +123,18 @@ absl::Status ValidateEvents(const StepProfile& profile) {
 
 }  // namespace
 
+std::string Recomputed::Generalize(absl::string_view name) {
+  const size_t end = std::min(name.find(": "), name.size());
+  std::vector<absl::string_view> parts =
+      absl::StrSplit(name.substr(0, end), '.');
+  for (absl::string_view& part : parts) {
+    if (!part.empty() && std::ranges::all_of(part, absl::ascii_isdigit)) {
+      part = "*";
+    }
+  }
+  return absl::StrCat(absl::StrJoin(parts, "."), name.substr(end));
+}
+
 std::vector<uint32_t> StepProfile::RecipesInOrder() const {
   const auto declared = static_cast<uint32_t>(
       std::ranges::find_if(recipes, &Recipe::is_operation) - recipes.begin());
@@ -143,6 +159,9 @@ absl::Status StepProfile::Validate() const {
   if (std::max({items.size(), recipes.size(), events.size()}) > kMaxEvents) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the profile has more than ", kMaxEvents, " items, recipes or events"));
+  }
+  if (memory_limit > kMaxBytes && memory_limit != kUnlimited) {
+    return absl::InvalidArgumentError("the profile's memory limit is over 1 PiB");
   }
   for (const double rate :
        {rates.upload, rates.download, rates.encode, rates.decode}) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/dtype.h"
@@ -92,6 +93,19 @@ struct StepProfile {
   std::vector<Memory> memory = {};
   // The pinned memory that saved tensors may take.
   size_t pinned_limit = kUnlimited;
+  // What the memory limit came to, less the margin that plans leave.
+  size_t memory_limit = kUnlimited;
+};
+
+// What the operations of one name recomputed. Numbers in the names of modules
+// are replaced, so that a model's layers add up: "layers.*.mlp: silu".
+struct Recomputed {
+  static std::string Generalize(absl::string_view name);
+
+  std::string name;
+  uint64_t runs = 0;
+  uint64_t bytes = 0;
+  int64_t nanos = 0;  // From the time of each operation's fastest replay.
 };
 
 }  // namespace ferry

@@ -209,6 +209,7 @@ absl::Status Store::SaveNew(Call& call, const SavedView& view,
                             const Source& source, const Scopes::Scope& scope) {
   Stored& stored = *view.stored;
   const bool has_bytes = source.storage != nullptr || source.loan != nullptr;
+  stored.is_intermediate = view.purpose == SavedView::For::kOperation;
   stored.size = source.size;
   stored.dtype = source.layout.dtype();
   if (has_bytes) {
@@ -587,9 +588,7 @@ absl::StatusOr<StepProfile> Store::Profile() {
 SavedTensors::Stats Store::stats() {
   const MutexLock lock(&mutex_);
   recomputer_.prover().Collect().IgnoreError();
-  SavedTensors::Stats stats = reporter_.Stats(counts_, observer_, learner_);
-  stats.replayed_operations = recomputer_.operations_replayed();
-  return stats;
+  return reporter_.Stats(counts_, observer_, learner_);
 }
 
 void Store::ResetPeaks() {

@@ -134,6 +134,7 @@ absl::Status Store::DetachReaders(Call& call, Stored& stored,
   Stored& twin = *(stored_[old] = &entries_.New());
   twin.identity = old;
   twin.item = item;
+  twin.is_intermediate = true;
   twin.size = twin.span_size = stored.size;
   twin.dtype = stored.dtype;
   twin.recomputable = dropped;

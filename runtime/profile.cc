@@ -59,6 +59,7 @@ absl::StatusOr<StepProfile> ToStep(const RuntimeProfile& profile) {
     recipe.name = operation.name();
   }
   if (profile.has_pinned_limit()) step.pinned_limit = profile.pinned_limit();
+  if (profile.has_memory_limit()) step.memory_limit = profile.memory_limit();
   for (const Event& event : profile.events()) {
     if (!Event::Kind_IsValid(event.kind())) {
       return absl::InvalidArgumentError(
@@ -67,7 +68,7 @@ absl::StatusOr<StepProfile> ToStep(const RuntimeProfile& profile) {
     step.events.push_back({.kind = static_cast<EventKind>(event.kind()),
                            .index = event.index(),
                            .compute_nanos = event.compute_nanos()});
-    if (profile.config().device().has_memory_limit()) {
+    if (profile.has_memory_limit()) {
       step.memory.push_back({event.other_bytes(), event.growth_bytes()});
     }
   }
@@ -127,6 +128,9 @@ std::string SerializeProfile(const Recording& recording) {
   }
   if (step.pinned_limit != kUnlimited) {
     profile.set_pinned_limit(step.pinned_limit);
+  }
+  if (step.memory_limit != kUnlimited) {
+    profile.set_memory_limit(step.memory_limit);
   }
   RuntimeProfile::Rates& rates = *profile.mutable_rates();
   rates.set_upload(step.rates.upload);

@@ -68,6 +68,8 @@ struct Entry {
   bool recomputable = false;
   // It keeps its bytes, but may become recomputable instead of being offloaded.
   bool has_fallback = false;
+  // It was made for recorded operations to read, and not saved for backward.
+  bool is_intermediate = false;
   // Whoever holds it may write to it at any time, even after a use.
   bool may_change = false;
   // See Note [Unfinished entries].
@@ -86,6 +88,7 @@ struct Entry {
   Form host = Form::kNone;
   bool leaving = false;  // Being copied out, and not needed since.
   bool small = false;
+  bool is_live = false;  // Counted in Ledger::live.
   bool ahead = false;   // Fetched, and not yet used.
   bool polled = false;  // Unfinished, with something to do once it is not.
   size_t position = 0;  // In the scheduler's list of entries.

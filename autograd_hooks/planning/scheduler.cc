@@ -191,7 +191,7 @@ absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
   }
   entry.position = entries_.size();
   entries_.push_back(&entry);
-  ledger_.live += entry.size;
+  if (!entry.is_intermediate) CountLive(entry);
   Link(entry);
 
   if (!entry.recomputable && !entry.unfinished) {
@@ -203,6 +203,10 @@ absl::Status Scheduler::Add(Entry& entry, size_t coded_capacity) {
   }
   FERRY_RETURN_IF_ERROR(FinishReleased(Phase::kSaving));
   return Admit(entry);
+}
+
+void Scheduler::CountLive(Entry& entry) {
+  if (!std::exchange(entry.is_live, true)) ledger_.live += entry.size;
 }
 
 absl::Status Scheduler::Encode(Entry& entry) {
@@ -221,6 +225,7 @@ absl::Status Scheduler::Encode(Entry& entry) {
 
 absl::Status Scheduler::SaveAgain(Entry& entry, bool foretells_use) {
   ReclaimBorrowed(Phase::kSaving);
+  if (foretells_use) CountLive(entry);
   Change(entry, [&] {
     auto& times = entry.save_times;
     if (times.size() == kMaxSaveTimes) {
@@ -367,7 +372,7 @@ void Scheduler::Remove(Entry& entry) {
   if (entries_.empty()) ranked_ = false;
   MarkFinished(entry);
   std::erase(overdue_, &entry);
-  ledger_.live -= entry.size;
+  if (entry.is_live) ledger_.live -= entry.size;
 }
 
 void Scheduler::ReclaimBorrowed(Phase phase) {

@@ -228,6 +228,7 @@ class Scheduler {
   void UpdatePolling(Entry& entry);
   bool StillOverlapsCompute(const Entry& entry) const;
 
+  void CountLive(Entry& entry);
   absl::Status Encode(Entry& entry);
   absl::Status Admit(Entry& entry);
   void ReclaimBorrowed(Phase phase);

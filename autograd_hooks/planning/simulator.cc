@@ -151,6 +151,7 @@ class Simulator final : public Mover {
     }
     const StepProfile::Item& item = profile_.items[index];
     entry.item = index;
+    entry.is_intermediate = reader != nullptr && reader->is_operation;
     entry.size = item.size;
     entry.span_size = item.span_size;
     entry.dtype = item.dtype;

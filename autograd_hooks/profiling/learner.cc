@@ -87,7 +87,7 @@ Surroundings Learner::Around() const {
   const PinnedPool::Stats pool = engine_.pinned_pool().stats();
   const Scheduler::Ledger& own = scheduler_.ledger();
   const size_t others =
-      pool.live_bytes - std::min<size_t>(pool.live_bytes, own.live);
+      pool.live_bytes - std::min<size_t>(pool.live_bytes, own.host_plain + 2 * (own.host_coded + own.device_coded));
   return {&operations_.sites(), meter_.level(), pool.limit_bytes - others};
 }
 
@@ -131,7 +131,9 @@ StepProfile Learner::Profile() {
     PlanFor(kind, 1);
   }
   kind.AwaitPlan();
-  return kind.Profile(Rates(), 1, Around());
+  StepProfile profile = kind.Profile(Rates(), 1, Around());
+  profile.memory_limit = meter_.target();
+  return profile;
 }
 
 void Learner::AdviseSpan(Entry& entry) const {

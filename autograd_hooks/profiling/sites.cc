@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
@@ -60,6 +61,23 @@ void Sites::AddTime(uint64_t site, int64_t nanos, size_t bytes) {
     known.nanos = nanos;
     known.bytes = bytes;
   }
+}
+
+void Sites::CountReplay(uint64_t site, size_t bytes) {
+  Site& known = sites_[site];
+  if (known.total == nullptr) {
+    known.total = &totals_[Recomputed::Generalize(known.name)];
+  }
+  ++known.total->runs;
+  known.total->bytes += bytes;
+  known.total->nanos += known.NanosFor(bytes);
+}
+
+std::vector<Recomputed> Sites::Totals() const {
+  std::vector<Recomputed> totals;
+  totals.reserve(totals_.size());
+  for (const auto& [name, total] : totals_) totals.emplace_back(total).name = name;
+  return totals;
 }
 
 void Sites::Refute(uint64_t site, absl::string_view reason) {

@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
+#include "ferry/autograd_hooks/step_profile.h"
 
 namespace ferry::internal {
 
@@ -33,6 +35,7 @@ class Sites {
     int64_t nanos = 0;
     size_t bytes = 0;
     std::string name;
+    Recomputed* total = nullptr;
   };
 
   const Site* Find(uint64_t site) const {
@@ -44,6 +47,10 @@ class Sites {
   void BeginProof(uint64_t site, absl::string_view name);
   void EndProof(uint64_t site, bool passed);
   void AddTime(uint64_t site, int64_t nanos, size_t bytes);
+
+  // Counts a replay in backward. The totals are by generalized name.
+  void CountReplay(uint64_t site, size_t bytes);
+  std::vector<Recomputed> Totals() const;
 
   // For good. `reason` is a clause about the operation.
   void Refute(uint64_t site, absl::string_view reason);
@@ -59,6 +66,7 @@ class Sites {
 
  private:
   absl::flat_hash_map<uint64_t, Site> sites_;
+  std::map<std::string, Recomputed> totals_;
   uint32_t round_ = 0;
   uint64_t version_ = 0;
   std::vector<std::string> refusals_;

@@ -85,7 +85,9 @@ absl::Status Recomputer::Prepare(Replay& replay) {
   for (const Replay::Wanted& wanted : replay.wanted) {
     replay.size_ += wanted.output.storage_size;
   }
-  operations_replayed_ += replay.recipe_.is_operation() ? 1 : 0;
+  if (replay.recipe_.is_operation()) {
+    learner_.operations().sites().CountReplay(replay.recipe_.site, replay.size_);
+  }
   replay.timed_ = engine_.trace() != nullptr ||
                   observer_.ShouldTime(replay.size_, replay.stream_);
   return checks_.Collect();

@@ -87,7 +87,6 @@ class Recomputer {
 
   PendingChecks& checks() { return checks_; }
   Prover& prover() { return prover_; }
-  uint64_t operations_replayed() const { return operations_replayed_; }
 
  private:
   TransferEngine& engine_;
@@ -96,7 +95,6 @@ class Recomputer {
   const int max_depth_;
   Prover prover_;
   uint64_t serial_ = 0;
-  uint64_t operations_replayed_ = 0;
   absl::flat_hash_map<Identity, std::shared_ptr<RecipeState>> makers_;
   PendingChecks checks_;
 };

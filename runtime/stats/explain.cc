@@ -136,11 +136,20 @@ class Advisor {
                                &waited)) {
       waited = 0;  // The statistics came from a damaged file.
     }
-    if (Notable(waited)) {
+    if (Notable(waited) && saved.memory_limit_bytes() > 0 && lossless &&
+        saved.recompute() == "AUTO") {
+      Add("device.memory_limit", waited, "Compute waited ", Lost(waited),
+          " for saved tensors. Raise device.memory_limit or pinned_pool.limit "
+          "if you can, or use a smaller batch; `ferryctl plan --memory-limit` "
+          "predicts the time at another limit.");
+    } else if (Notable(waited)) {
       Add(lossless ? "saved_tensors.device_budget"
                    : "saved_tensors.compression",
           waited, "Compute waited ", Lost(waited), " for saved tensors. ",
-          lossless ? "Give norms and activations recompute functions"
+          lossless && saved.recompute() == "AUTO"
+              ? "Use a smaller batch"
+          : lossless ? "Give norms and activations recompute functions or set "
+                       "saved_tensors.recompute to AUTO"
                    : "Set saved_tensors.compression to LOSSLESS",
           ", or raise saved_tensors.device_budget towards ",
           Setting(saved.peak_live_bytes()),

@@ -70,7 +70,8 @@ void AddHistory(const PolicyStats& more, PolicyStats& total) {
   total.recomputed_bytes += more.recomputed_bytes;
   total.steps += more.steps;
   total.planned_steps += more.planned_steps;
-  total.replayed_operations += more.replayed_operations;
+  total.recomputed.insert(total.recomputed.end(), more.recomputed.begin(),
+ more.recomputed.end());
   total.not_recomputed.insert(total.not_recomputed.end(),
                               more.not_recomputed.begin(),
                               more.not_recomputed.end());
@@ -181,7 +182,13 @@ void Fill(const PolicyStats& from, SavedTensorsStats& to) {
   to.set_recomputed_bytes(from.recomputed_bytes);
   to.set_steps(from.steps);
   to.set_planned_steps(from.planned_steps);
-  to.set_replayed_operations(from.replayed_operations);
+  for (const Recomputed& total : from.recomputed) {
+    SavedTensorsStats::Recomputed& entry = *to.add_recomputed();
+    entry.set_name(RepairUtf8(total.name));
+    entry.set_runs(total.runs);
+    entry.set_bytes(total.bytes);
+    entry.set_device_ns(total.nanos);
+  }
   for (const std::string& refusal : from.not_recomputed) {
     to.add_not_recomputed(RepairUtf8(refusal));
   }

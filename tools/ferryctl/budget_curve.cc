@@ -40,6 +40,7 @@ absl::StatusOr<BudgetCurve> BudgetCurve::Create(
 absl::StatusOr<BudgetPoint> BudgetCurve::At(size_t budget) const {
   SavedTensorOptions options = options_;
   options.device_budget = budget;
+  options.memory_limit = {};
   FERRY_ASSIGN_OR_RETURN(const StepPrediction prediction,
                          PredictStep(*profile_, options));
   return BudgetPoint{budget, prediction};

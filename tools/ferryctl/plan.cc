@@ -28,6 +28,7 @@
 #include "ferry/runtime/stats/explain.h"
 #include "ferry/tools/ferryctl/budget_curve.h"
 #include "ferry/tools/ferryctl/chart.h"
+#include "ferry/tools/ferryctl/recompute_table.h"
 
 namespace ferry::ferryctl {
 namespace {
@@ -176,10 +177,12 @@ std::string Json(const Recording& recording,
         &json,
         "%s\n  {\"budget_bytes\": %d, \"step_ns\": %d, \"slowdown\": %.6f, "
         "\"peak_device_bytes\": %d, \"offloaded_bytes\": %d, "
-        "\"coded_bytes\": %d, \"recomputed_bytes\": %d}",
+        "\"coded_bytes\": %d, \"recomputed_bytes\": %d, "
+        "\"pinned_bytes\": %d, \"recomputed\": %s}",
         &point == points.data() ? "" : ",", point.budget, step.step_nanos,
         point.slowdown(), step.peak_device_bytes, step.offloaded_bytes,
-        step.coded_bytes, step.recomputed_bytes);
+        step.coded_bytes, step.recomputed_bytes, step.pinned_bytes,
+ RecomputeJson(step.recomputed));
   }
   return json + "\n]}\n";
 }
@@ -216,13 +219,36 @@ std::string Config(RuntimeOptions options, const BudgetPoint& point) {
   internal::ClearFieldsEqualTo(ConfigFromOptions({}), config);
   const StepPrediction& step = point.prediction;
   return absl::StrFormat(
-      "# Predicted: %s (%.2fx), with %s of %s on the device.\n%s%s%s",
+      "# Predicted: %s (%.2fx), with %s of %s on the device.\n%s%s%s%s",
       FormatNanos(step.step_nanos), point.slowdown(),
       FormatBytes(step.peak_device_bytes), FormatBytes(step.needed_bytes),
       point.fits() ? ""
                    : "# Warning: more than the budget has to stay on the "
                      "device.\n",
-      WarnIfUntimed(step), internal::MessageToText(config));
+      WarnIfUntimed(step), RecomputeTable(step.recomputed, "# "), internal::MessageToText(config));
+}
+
+// The plan under a memory limit, or else under the recorded run's own settings.
+absl::StatusOr<std::string> Details(const Recording& recording,
+                                    std::optional<size_t> limit) {
+  SavedTensorOptions options = recording.options.saved_tensors;
+  if (options.memory_limit.is_set()) options.memory_limit = MemoryLimit::Auto();
+  if (limit.has_value()) options.memory_limit = {.bytes = *limit};
+  FERRY_ASSIGN_OR_RETURN(const StepPrediction step,
+                         PredictStep(recording.step, options));
+  if (!options.memory_limit.is_set() && step.recomputed.empty()) return "";
+  std::string text = absl::StrFormat(
+      "%s: %s (%.2fx), with %s offloaded,\n%s compressed and %s pinned.\n",
+      limit.has_value() ? "Under a limit of " + FormatBytes(*limit)
+                        : "As recorded",
+      FormatNanos(step.step_nanos), BudgetPoint{0, step}.slowdown(),
+      FormatBytes(step.offloaded_bytes), FormatBytes(step.coded_bytes),
+      FormatBytes(step.pinned_bytes));
+  if (step.over_limit_bytes > 0) {
+    absl::StrAppend(&text, "No plan fits: the step would pass the limit by ",
+                    FormatBytes(step.over_limit_bytes), ".\n");
+  }
+  return text + RecomputeTable(step.recomputed, "");
 }
 
 absl::Status CheckFlags(const Arguments& arguments) {
@@ -231,6 +257,10 @@ absl::Status CheckFlags(const Arguments& arguments) {
   };
   if (given("budget") + given("slowdown") + given("budgets") > 1) {
     return BadUsage("give only one of --budget, --slowdown and --budgets");
+  }
+  if (given("memory-limit") > 0 &&
+      arguments.flags.size() > 1 + given("compression")) {
+    return BadUsage("--memory-limit goes with no flag but --compression");
   }
   if (given("output") > given("budget") + given("slowdown")) {
     return BadUsage(
@@ -250,6 +280,14 @@ absl::Status Plan(const Arguments& arguments, std::string& out) {
   SavedTensorOptions& options = recording.options.saved_tensors;
   if (const auto text = arguments.flag("compression")) {
     FERRY_ASSIGN_OR_RETURN(options.compression, ParseCompression(*text));
+  }
+  if (const auto text = arguments.flag("memory-limit")) {
+    const absl::StatusOr<size_t> limit = ParseByteSize(*text);
+    if (!limit.ok()) return BadUsage(Annotate(limit.status(), "--memory-limit"));
+    FERRY_ASSIGN_OR_RETURN(const std::string details,
+                           Details(recording, std::min(*limit, kMaxBytes)));
+    out += details;
+    return absl::OkStatus();
   }
   FERRY_ASSIGN_OR_RETURN(const BudgetCurve curve,
                          BudgetCurve::Create(recording.step, options));
@@ -275,7 +313,10 @@ absl::Status Plan(const Arguments& arguments, std::string& out) {
   } else if (chosen.has_value() && !output.has_value()) {
     out += Config(recording.options, *chosen);
   } else {
-    out += Table(recording, points);
+    FERRY_ASSIGN_OR_RETURN(const std::string details,
+                           Details(recording, std::nullopt));
+    absl::StrAppend(&out, Table(recording, points), details.empty() ? "" : "\n",
+                    details);
   }
   return absl::OkStatus();
 }
@@ -292,7 +333,7 @@ Command PlanCommand() {
           "  trace { profile_path: \"profile.pb\" }\n\n"
           "in the config. Times run from a step's first save to its last use, "
           "so they\nleave out the optimizer. With no flag, it prints the "
-          "curve.",
+          "curve, and\nwhat the recorded run recomputes.",
       .flags =
           {{"budget", "SIZE",
             "Prints the recorded run's config with this budget: a size such as "
@@ -300,6 +341,9 @@ Command PlanCommand() {
            {"slowdown", "RATIO",
             "The same for the least budget that costs at most this: 1.1x or "
             "10%."},
+           {"memory-limit", "SIZE",
+            "Prints the plan under this device.memory_limit, for a run that had "
+            "one."},
            {"output", "FILE", "Writes that config to FILE instead."},
            {"budgets", "A,B,...", "Prints the curve at these budgets only."},
            {"compression", "MODE", "OFF or LOSSLESS. Default: as recorded."},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -263,6 +264,23 @@ std::string Memory(const RuntimeStats& stats) {
   return rows.size() > 1 ? Element("h2", "Memory") + Table(rows) : "";
 }
 
+std::string Recomputation(const SavedTensorsStats& saved) {
+  std::vector<SavedTensorsStats::Recomputed> totals(saved.recomputed().begin(),
+                                                    saved.recomputed().end());
+  std::ranges::stable_sort(totals, std::greater(),
+                           &SavedTensorsStats::Recomputed::device_ns);
+  std::vector<Row> rows = {{"Module and operation", "Runs", "Bytes", "Time"}};
+  for (const SavedTensorsStats::Recomputed& total : totals) {
+    rows.push_back({total.name(), absl::StrCat(total.runs()),
+                    FormatBytes(total.bytes()), FormatNanos(total.device_ns())});
+  }
+  std::string html = totals.empty() ? "" : Table(rows);
+  for (const std::string& refusal : saved.not_recomputed()) {
+    html += Note(absl::StrCat("Not recomputed: ", refusal, "."));
+  }
+  return html.empty() ? "" : Element("h2", "Recomputed") + html;
+}
+
 std::string AllStatistics(const RuntimeStats& stats) {
   std::string html = "<details><summary>All statistics</summary><pre>\n";
   const std::string json = internal::MessageToJson(stats);
@@ -282,7 +300,7 @@ std::string ReportPage(const RuntimeStats& stats,
           ? Charts(*trace)
           : Note("For charts of memory and PCIe traffic over a step, set "
                  "trace.path in the run's config and pass that file too."),
-      Stalls(stats, trace), Transfers(stats), Memory(stats),
+      Stalls(stats, trace), Transfers(stats), Memory(stats), Recomputation(stats.saved_tensors()),
       AllStatistics(stats), "</html>\n");
 }
 
