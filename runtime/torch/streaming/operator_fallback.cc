@@ -24,6 +24,7 @@
 #include "ferry/runtime/torch/streaming/backward_hooks.h"
 #include "ferry/runtime/torch/streaming/python.h"
 #include "ferry/runtime/torch/streaming/torch_streamer.h"
+#include "ferry/runtime/torch/streaming/write_guard.h"
 
 namespace ferry::pytorch {
 namespace {
@@ -33,6 +34,13 @@ using Use = TorchStreamer::Use;
 // How many operators on weights this thread is inside. Only the outermost may
 // change the block that is held, as the others' callers have read addresses.
 thread_local int depth = 0;
+
+// A tensor's keys are protected, and PyTorch has setters only for its own.
+struct KeyAccess : c10::TensorImpl {
+  static c10::DispatchKeySet& Of(const at::TensorBase& tensor) {
+    return tensor.unsafeGetTensorImpl()->*&KeyAccess::key_set_;
+  }
+};
 
 struct Operand {
   at::TensorBase tensor;
@@ -45,7 +53,9 @@ struct Operand {
 class Call {
  public:
   Call(const c10::OperatorHandle& op, const torch::jit::Stack& stack)
-      : op_(op), schema_(op.schema()) {
+      : op_(op),
+        schema_(op.schema()),
+        self_(torch::jit::last(stack, schema_.arguments().size()).front()) {
     const auto& arguments = schema_.arguments();
     const auto values = torch::jit::last(stack, arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -70,6 +80,9 @@ class Call {
 
   // The CPU tensors that are not streamed.
   std::span<const at::TensorBase> others_on_host() const { return others_; }
+
+  // The intercepted tensors that it writes and that are not streamed.
+  std::span<const at::TensorBase> others_written() const { return written_; }
 
   bool AnyOnHost() const {
     return !std::ranges::all_of(operands_, &Operand::on_device);
@@ -105,6 +118,17 @@ class Call {
            !operands_.front().streamer->runtime().device().is_cpu() &&
            !HoldsGil();
   }
+
+  // Whether it is the call that `numpy()` makes on a CPU tensor, which it has
+  // just detached.
+  bool ExportsToNumpy() const {
+    if (!to_host_ || schema_.name() != "aten::to" || !HoldsGil()) return false;
+    return self().is_cpu() &&
+           self().unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
+  }
+
+  // The first argument, which must be a tensor, until the operator is called.
+  const at::TensorBase& self() const { return self_.toTensor(); }
 
   // See Note [Operators between passes].
   bool BelongsOnDevice() const {
@@ -155,15 +179,17 @@ class Call {
     beside_device_ |= !tensor.is_cpu() && !tensor.is_meta();
     auto [streamer, weight, on_device] =
         FindStreamed(*tensor.unsafeGetTensorImpl());
-    if (streamer == nullptr) {
-      if (tensor.is_cpu()) others_.push_back(tensor);
-      beside_host_ |= tensor.is_cpu() && tensor.dim() > 0;
-      return;
-    }
     // The normalisation operators do not declare that they update these.
     const bool write = (argument.alias_info() != nullptr &&
                         argument.alias_info()->isWrite()) ||
                        argument.name().starts_with("running_");
+    if (streamer == nullptr) {
+      if (tensor.is_cpu()) others_.push_back(tensor);
+      if (write && tensor.key_set().has(kStreamedKey))
+        written_.push_back(tensor);
+      beside_host_ |= tensor.is_cpu() && tensor.dim() > 0;
+      return;
+    }
     requires_grad_ |= tensor.requires_grad();
     operands_.push_back(
         {tensor, std::move(streamer), {weight, write}, on_device});
@@ -171,8 +197,10 @@ class Call {
 
   const c10::OperatorHandle& op_;
   const c10::FunctionSchema& schema_;
+  const c10::IValue& self_;
   c10::SmallVector<Operand, 4> operands_;
   c10::SmallVector<at::TensorBase, 2> others_;
+  c10::SmallVector<at::TensorBase, 1> written_;
   bool beside_device_ = false;
   bool beside_host_ = false;
   bool to_device_ = false;
@@ -205,11 +233,24 @@ void RunOnDevice(const c10::OperatorHandle& op, const Call& call,
   call.ForEachStreamer(false, Finish);
 }
 
+// An array may write at any time, so making one counts as a write.
+void AnnounceWrites(const Call& call) {
+  for (const at::TensorBase& tensor : call.others_written()) {
+    WriteGuard::BeforeWrite(tensor);
+  }
+  if (!call.ExportsToNumpy()) return;
+  WriteGuard::BeforeWrite(call.self());
+  for (const Operand& operand : call.operands()) {
+    operand.streamer->Export(operand.tensor, operand.use.weight);
+  }
+}
+
 void Run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
          torch::jit::Stack* stack) {
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                        kStreamedKey);
   const Call call(op, *stack);
+  AnnounceWrites(call);
   const bool on_host = call.AnyOnHost();
   if (on_host && call.BelongsOnDevice()) {
     RunOnDevice(op, call, stack);
@@ -234,8 +275,9 @@ void Run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   call.ForEachStreamer(false, [&](TorchStreamer& streamer, auto uses) {
     streamer.UseOnHost(uses, call.MayQueueCopy());
   });
+  bool exported = false;
   call.ForEachStreamer(true, [&](TorchStreamer& streamer, auto uses) {
-    streamer.UseOnDevice(uses, may_fetch);
+    exported |= streamer.UseOnDevice(uses, may_fetch);
   });
   {
     ++depth;
@@ -247,7 +289,7 @@ void Run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
   if (depth > 0) return;
   call.ForEachStreamer(false, Finish);
-  if (call.Writes()) call.ForEachStreamer(true, Finish);
+  if (call.Writes() || exported) call.ForEachStreamer(true, Finish);
 }
 
 void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -255,7 +297,26 @@ void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   WithPythonErrors([&] { Run(op, keys, stack); });
 }
 
+// Every tensor that is built on a storage passes through here, as do a
+// storage's own `fill_`, `copy_` and item assignment.
+void SetToStorage(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
+                                       c10::DispatchKey::BackendSelect);
+  op.redispatchBoxed(keys & kBelow, stack);
+  const at::Tensor& tensor = stack->back().toTensor();
+  if (tensor.key_set().has(kStreamedKey)) return;
+  // IsStreamed looks only at intercepted tensors.
+  Intercept(tensor, true);
+  Intercept(tensor, IsStreamed(tensor) || WriteGuard::Covers(tensor));
+}
+
 }  // namespace
+
+void Intercept(const at::TensorBase& tensor, bool intercept) {
+  c10::DispatchKeySet& keys = KeyAccess::Of(tensor);
+  keys = intercept ? keys.add(kStreamedKey) : keys.remove(kStreamedKey);
+}
 
 void InstallOperatorFallback() {
   // Never destroyed, since views of weights may be used until the process ends.
@@ -263,6 +324,18 @@ void InstallOperatorFallback() {
     auto made = std::make_unique<torch::Library>(
         torch::Library::IMPL, "_", kStreamedKey, __FILE__, __LINE__);
     made->fallback(torch::CppFunction::makeFromBoxedFunction<&Fallback>());
+    return made.release();
+  }();
+  // Every call has this key, and PyTorch uses it only for factory functions.
+  [[maybe_unused]] static const torch::Library* const setters = [] {
+    auto made = std::make_unique<torch::Library>(
+        torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__,
+        __LINE__);
+    for (const char* name :
+         {"set_.source_Storage", "set_.source_Storage_storage_offset"}) {
+      made->impl(name,
+                 torch::CppFunction::makeFromBoxedFunction<&SetToStorage>());
+    }
     return made.release();
   }();
 }

@@ -11,17 +11,10 @@
 #include <utility>
 #include <vector>
 
-#include "ferry/runtime/torch/streamed_storages.h"
+#include "ferry/runtime/torch/streaming/operator_fallback.h"
 
 namespace ferry::pytorch {
 namespace {
-
-// A tensor's keys are protected, and PyTorch has setters only for its own.
-struct KeyAccess : c10::TensorImpl {
-  static c10::DispatchKeySet& Of(const at::TensorBase& tensor) {
-    return tensor.unsafeGetTensorImpl()->*&KeyAccess::key_set_;
-  }
-};
 
 // Unlike an assignment to `.data`, this leaves autograd's record of the tensor.
 void SetStorage(const at::TensorBase& tensor, const c10::Storage& storage) {
@@ -82,15 +75,13 @@ StreamedWeight::StreamedWeight(at::TensorBase tensor,
 
 void StreamedWeight::Start() {
   SetMemory(tensor_, home_);
-  KeyAccess::Of(tensor_) = KeyAccess::Of(tensor_).add(kStreamedKey);
+  Intercept(tensor_, true);
   MoveWrappers(c10::kCPU);
   TakeVersionChange();
 }
 
 void StreamedWeight::Stop() {
-  if (!IsForeign()) {
-    KeyAccess::Of(tensor_) = KeyAccess::Of(tensor_).remove(kStreamedKey);
-  }
+  if (!IsForeign()) Intercept(tensor_, false);
   DropAccumulatorOfOtherDevice(tensor_);
 }
 

@@ -218,11 +218,14 @@ void TorchStreamer::BeforeNode(std::optional<size_t> block,
   Hold(*block);
 }
 
-void TorchStreamer::UseOnDevice(std::span<const Use> uses, bool may_fetch) {
+bool TorchStreamer::UseOnDevice(std::span<const Use> uses, bool may_fetch) {
   const std::scoped_lock lock(mutex_);
-  if (!open_) return;
+  if (!open_) return false;
   // Whatever may queue a transfer comes before the first home is declared.
-  for (const Use& use : uses) NoticeRawWrite(use.weight);
+  for (const Use& use : uses) {
+    RefetchIfStale(use.weight);
+    NoticeRawWrite(use.weight);
+  }
   if (may_fetch) FetchFor(uses);
   const auto is_held = [this](const Use& use) { return IsHeld(use.weight); };
   if (held_ && std::ranges::any_of(uses, is_held)) Hold(*held_);
@@ -233,6 +236,8 @@ void TorchStreamer::UseOnDevice(std::span<const Use> uses, bool may_fetch) {
       MarkChanged(use.weight);
     }
   }
+  return std::ranges::any_of(
+      uses, [this](const Use& use) { return IsExported(use.weight); });
 }
 
 void TorchStreamer::UseOnHost(std::span<const Use> uses, bool by_stream) {
@@ -252,12 +257,14 @@ void TorchStreamer::FinishUse(std::span<const Use> uses) {
   const std::scoped_lock lock(mutex_);
   if (!open_) return;
   for (const Use& use : uses) {
+    const bool exported = IsExported(use.weight);
+    if (exported) AwaitCurrentStream();
     if (!use.write) continue;
     StreamedWeight& faces = weights_[use.weight].faces;
     faces.TakeVersionChange();
     // NumPy and torch.save read a CPU tensor without asking.
     const Use read = {use.weight};
-    if (!faces.ShowsDeviceFace()) UseOnHost({&read, 1}, false);
+    if (exported || !faces.ShowsDeviceFace()) UseOnHost({&read, 1}, false);
   }
   const std::optional<size_t> wanted = WantedBlock();
   if (wanted && !held_ &&
@@ -361,6 +368,7 @@ void TorchStreamer::Settle() {
 void TorchStreamer::Show(size_t index) {
   RequireNoLostHooks(index);
   Unshare(index);
+  RefetchIfStale(index);
   NoticeRawWrite(index);
   BringHome(index);
   RequireUntied(index);
@@ -389,11 +397,13 @@ bool TorchStreamer::IsHeld(size_t index) const {
 
 void TorchStreamer::Hold(size_t block) {
   FerryStream* stream = runtime_->CurrentStream();
+  bool exported = false;
   if (held_ == block) {
     if (std::ranges::find(holders_, stream) != holders_.end()) return;
   } else {
     Release();
     for (const size_t index : blocks_[block]) NoticeRawWrite(index);
+    exported = DistrustExported(block);
   }
   Check(FerryWeightStreamerAcquire(streamer_.get(), block, InGraphTask(),
                                    stream));
@@ -402,6 +412,7 @@ void TorchStreamer::Hold(size_t block) {
   for (const size_t index : blocks_[block]) {
     weights_[index].faces.PointAtSlot(true);
   }
+  if (exported) AwaitCurrentStream();
 }
 
 void TorchStreamer::Release() {
@@ -426,7 +437,10 @@ void TorchStreamer::Release() {
     weights_[index].faces.PointAtSlot(false);
   }
   held_.reset();
-  held_changed_ = false;
+  if (!std::exchange(held_changed_, false)) return;
+  for (const size_t index : blocks_[block]) {
+    if (IsExported(index)) UseHome(index, /*write=*/false, nullptr);
+  }
 }
 
 // A kernel that reads a weight many times, such as a matrix product, is far
@@ -458,6 +472,8 @@ void TorchStreamer::NoticeRawWrite(size_t index) {
 }
 
 void TorchStreamer::MarkChanged(size_t index) {
+  // A write-back would undo what NumPy has written.
+  if (IsSlotStale(index)) return;
   Check(FerryWeightStreamerMarkChanged(streamer_.get(),
                                        weights_[index].path.c_str()));
   held_changed_ = writes_in_flight_ = true;

@@ -27,6 +27,7 @@
 
 #include "ferry/runtime/c_api/residency.h"
 #include "ferry/runtime/torch/handle.h"
+#include "ferry/runtime/torch/streaming/operator_fallback.h"
 #include "ferry/runtime/torch/streaming/streamed_weight.h"
 #include "ferry/runtime/torch/torch_runtime.h"
 
@@ -89,14 +90,20 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
 
   // Orders the current stream's next operator on the device faces. If it only
   // reads and `may_fetch`, their block is brought to a slot where possible.
-  void UseOnDevice(std::span<const Use> uses, bool may_fetch);
+  // Returns whether NumPy shows one of them.
+  bool UseOnDevice(std::span<const Use> uses, bool may_fetch);
 
   // Blocks until the host may run an operator on the host faces. With
   // `by_stream` that may queue a copy of them on the current stream.
   void UseOnHost(std::span<const Use> uses, bool by_stream);
 
-  // Called after an operator that has written a weight or run on the host.
+  // Called after an operator that has written a weight, has run on the host or
+  // has used a weight that NumPy shows.
   void FinishUse(std::span<const Use> uses);
+
+  // Called before NumPy is given `view`, a CPU tensor that lives as long as the
+  // array. Blocks until the host may write it. See Note [Weights in NumPy].
+  void Export(const at::TensorBase& view, size_t index);
 
   // Moves a weight, or a view of it, to its other face, and orders nothing.
   void Turn(const at::TensorBase& view, size_t weight, bool to_device);
@@ -124,6 +131,10 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
     TensorHandle home;
     StreamedWeight faces;
     std::vector<size_t> blocks;
+    // The tensors behind NumPy's arrays. Dead ones stay until the next fetch.
+    std::vector<WeakTensor> exports;
+    // Of the home, if the weight was exported when its block was last fetched.
+    std::optional<size_t> fetched_hash;
   };
 
   // Refusals of what would give a wrong result. See streamer_checks.cc.
@@ -134,6 +145,15 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
   void RequireUntied(size_t index) const;
   void RequireUnshared();
   void Unshare(size_t index);
+
+  // Writes through NumPy. See exported_weights.cc.
+  bool IsExported(size_t index) const;
+  // Called while no block is held. Returns whether `block` has an exported
+  // weight.
+  bool DistrustExported(size_t block);
+  bool IsSlotStale(size_t index) const;
+  void RefetchIfStale(size_t index);
+  void AwaitCurrentStream() const;
 
   void StartBackward();
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import io
 
 import pytest
@@ -149,14 +150,14 @@ def test_forward_writes_a_weight_through_data(rt, device, x):
     assert same_weights(model, plain)
 
 
-@pytest.mark.no_sim("NumPy cannot reach sim's memory")
 def test_reload_follows_a_write_that_pytorch_cannot_see(rt, device, x):
     plain, model = twins(stack(2), device)
     streamer = rt.stream_weights(model, 2 * Block.NBYTES)
     run(model, x).cpu()
-    model[0].up.bias.detach().numpy()[:] = 1
     streamer.reload()
-    plain[0].up.bias.data.fill_(1)
+    ctypes.memset(model[0].up.bias.data_ptr(), 0, model[0].up.bias.nbytes)
+    streamer.reload()
+    plain[0].up.bias.data.zero_()
     assert torch.equal(run(model, x), run(plain, x))
 
 

@@ -185,7 +185,7 @@ class WeightStreamer:
             self._steps.by_block(optimizer)
 
     def reload(self) -> None:
-        """Forgets the device's copies. Call it after NumPy or a raw kernel has written a weight."""
+        """Forgets the device's copies. Call it around a write to a weight's raw address."""
         self._native.reload()
 
     def _kept_leaves(self) -> list[torch.Tensor]:
