@@ -71,7 +71,7 @@ class BatchUploader::Upload {
   ~Upload();
 
   // Blocks until the sources may be overwritten. For pinned ones, that is when
-  // the copy has run.
+  // the copy has run. Thread-safe.
   absl::Status AwaitRead(std::chrono::nanoseconds timeout);
 
   // Lets work queued on `consumer` from now on use the targets. Blocks until

@@ -47,7 +47,7 @@ FerryError* FerryUploaderStart(FerryUploader* uploader,
 // Blocks until the uploader's thread has nothing to do and holds no source.
 void FerryUploaderAwaitIdle(FerryUploader* uploader);
 
-// Blocks until the sources may be overwritten.
+// Blocks until the sources may be overwritten. Any thread may call it.
 FerryError* FerryUploadAwaitRead(FerryUpload* upload, int64_t timeout);
 
 // Lets work queued on `consumer` from now on use the targets. Blocks until the

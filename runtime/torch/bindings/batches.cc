@@ -1,340 +1,349 @@
+// One pass of Runtime.batches over its source.
+//
+// A small batch is on the step's critical path, and Python would take longer
+// over it than the copy does. So a batch of plain tensors in plain containers
+// runs no Python code. That also keeps Ctrl-C out: Python raises it only
+// between bytecodes, and where this file asks.
+
 #include "ferry/runtime/c_api/batches.h"
 
-#include <ATen/core/TensorBase.h>
-#include <c10/util/hash.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <functional>
+#include <deque>
+#include <exception>
 #include <memory>
-#include <optional>
-#include <string_view>
+#include <mutex>
 #include <utility>
 #include <vector>
 
-#include "ferry/runtime/c_api/tensor.h"
+#include "ferry/runtime/torch/bindings/batch_upload.h"
 #include "ferry/runtime/torch/bindings/bridge.h"
 #include "ferry/runtime/torch/bindings/staging.h"
 
 namespace ferry::pytorch {
 namespace {
 
-// Repeats `call`, which takes a timeout, until it no longer times out.
-template <typename Call>
-void AwaitInterruptibly(Call call) {
-  while (true) {
-    try {
-      return CheckWithoutGil([&] { return call(kSignalIntervalNs); });
-    } catch (const Error& error) {
-      if (error.code() != FERRY_DEADLINE_EXCEEDED) throw;
+// Deeper batches go to Python, which also reports one that contains itself.
+constexpr int kMaxPlainDepth = 16;
+
+bool IsAtom(PyObject* object) {
+  return object == Py_None || PyBool_Check(object) ||
+         PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
+         PyUnicode_CheckExact(object) || PyBytes_CheckExact(object);
+}
+
+bool IsDenseData(py::handle object) {
+  if (!IsExactlyTensor(object)) return false;
+  const at::TensorBase& tensor = Unpack(object);
+  return tensor.is_cpu() && IsPlain(tensor) && !tensor.requires_grad() &&
+         !IsParameter(tensor);
+}
+
+// Whether it has only dense CPU tensors, numbers and strings, in lists, tuples
+// and dicts with such keys. No subclass counts.
+bool IsPlainBatch(py::handle batch, int depth = 0) {
+  PyObject* object = batch.ptr();
+  if (depth > kMaxPlainDepth) return false;
+  if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
+    PyObject** items = PySequence_Fast_ITEMS(object);
+    return std::all_of(
+        items, items + PySequence_Fast_GET_SIZE(object),
+        [&](PyObject* item) { return IsPlainBatch(item, depth + 1); });
+  }
+  if (PyDict_CheckExact(object)) {
+    for (const auto [key, item] : py::reinterpret_borrow<py::dict>(batch)) {
+      if (!IsAtom(key.ptr()) || !IsPlainBatch(item, depth + 1)) return false;
     }
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    return true;
   }
+  return IsAtom(object) || IsDenseData(batch);
 }
 
-// A CPU tensor of a batch. It shares the storage and the version counter of the
-// caller's tensor, and holds one reference to each.
-class Source {
- public:
-  explicit Source(const at::TensorBase& tensor)
-      : alias_(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
-            tensor.unsafeGetTensorImpl()->version_counter(),
-            /*allow_tensor_metadata_change=*/false)),
-        version_(counter().enabled() ? counter().current_version() : 0) {}
-
-  const at::TensorBase& tensor() const { return alias_; }
-
-  // Whether nothing else can reach the bytes. A storage with no allocator is a
-  // view of foreign memory, such as a NumPy array's or another process's.
-  bool IsPrivate() const {
-    return alias_.storage().use_count() == 1 &&
-           alias_.storage().allocator() != nullptr;
-  }
-
-  // Whether another tensor can write the bytes, and if so whether Changed would
-  // tell. Inference tensors have no version.
-  bool HasAliases() const {
-    if (HasVersion()) return !counter().unique();
-    const c10::StorageImpl& storage = *alias_.storage().unsafeGetStorageImpl();
-    const size_t own = storage.pyobj_slot()->load_pyobj() == nullptr ? 1 : 2;
-    return alias_.storage().use_count() > own;
-  }
-  bool HasVersion() const { return counter().enabled(); }
-  bool Changed() const {
-    return HasVersion() && counter().current_version() != version_;
-  }
-
- private:
-  const c10::VariableVersion& counter() const {
-    return alias_.unsafeGetTensorImpl()->version_counter();
-  }
-
-  at::TensorBase alias_;
-  uint32_t version_;
-};
-
-// The bytes of a dense tensor in the order in which they are stored.
-TensorHandle AsBytes(TorchRuntime& runtime, const at::TensorBase& tensor,
-                     FerrySpace space, FerryStream* stream,
-                     std::shared_ptr<const void> keeper) {
-  const auto size = static_cast<int64_t>(tensor.nbytes());
-  const FerryTensorInfo info = {
-      .base = const_cast<void*>(tensor.const_data_ptr()),
-      .size = tensor.nbytes(),
-      .space = space,
-      .offset = 0,
-      .layout = {FERRY_BYTES, 1, &size, nullptr}};
-  const FerryOwner owner = {
-      .context = new std::shared_ptr<const void>(std::move(keeper)),
-      .release = [](void* held) {
-        delete static_cast<std::shared_ptr<const void>*>(held);
-      }};
-  FerryTensor* wrapped = nullptr;
-  Check(FerryTensorWrap(runtime.get(), &info, stream, &owner, &wrapped));
-  return TensorHandle(wrapped);
-}
-
-bool HasBytesOf(const at::TensorBase& source, const at::TensorBase& target) {
-  if (!IsPlain(source)) return false;
-  for (int64_t i = 0; i < source.dim(); ++i) {
-    if (source.size(i) > 1 && source.stride(i) != target.stride(i)) {
-      return false;
+// A copy of a plain batch with fresh tensors on `device`, which it adds to
+// `parts`.
+py::object RebuildPlainBatch(py::handle batch, c10::Device device,
+                             std::vector<Upload::Part>& parts) {
+  auto object = py::reinterpret_borrow<py::object>(batch);
+  if (IsAtom(batch.ptr())) return object;
+  if (PyDict_CheckExact(batch.ptr())) {
+    py::dict result;
+    for (const auto [key, item] : py::dict(object)) {
+      result[key] = RebuildPlainBatch(item, device, parts);
     }
+    return result;
   }
-  return true;
+  if (PyList_CheckExact(batch.ptr()) || PyTuple_CheckExact(batch.ptr())) {
+    py::list result;
+    for (const py::handle item : batch) {
+      result.append(RebuildPlainBatch(item, device, parts));
+    }
+    if (PyList_CheckExact(batch.ptr())) return result;
+    return py::tuple(result);
+  }
+  const at::Tensor source(Unpack(batch));
+  const at::TensorOptions options = source.options().device(device);
+  py::object target = ToPython(source.is_contiguous() && source.dim() < 4
+                                   ? at::empty(source.sizes(), options)
+                                   : at::empty_like(source, options));
+  parts.push_back({std::move(object), target});
+  return target;
 }
 
-// Whether NumPy or a Python buffer may show the memory of a pageable tensor.
-// PyTorch fixes the size of such a storage, as it does for the shared memory in
-// which a DataLoader's workers send their batches.
-bool MayBeExported(py::handle tensor) {
-  return !Unpack(tensor).storage().resizable() &&
-         !tensor.attr("is_shared")().cast<bool>();
+// The exception that is being handled, as Python would see it.
+py::error_already_set CurrentError() {
+  RaiseCurrentException();
+  return {};
 }
 
-// ferry._C.Uploader.
-class Uploader {
+// Tells a lack of memory or a graph capture from a fault of the batch itself.
+bool MaySucceedLater(const py::error_already_set& error) {
+  const py::module_ errors = py::module_::import("ferry.errors");
+  return (error.matches(errors.attr("Error")) ||
+          error.matches(
+              py::module_::import("torch").attr("OutOfMemoryError"))) &&
+         !error.matches(errors.attr("InvalidArgumentError"));
+}
+
+// ferry._C.Epoch. Thread-safe. After any exception it can go on.
+class Epoch {
  public:
-  explicit Uploader(RuntimePtr runtime)
+  // `rebuild` makes a ferry._staging.rebuilt_batch.RebuiltBatch of any batch
+  // that is not plain.
+  Epoch(RuntimePtr runtime, py::object source, size_t ahead, bool from_workers,
+        py::object rebuild)
       : runtime_(std::move(runtime)),
-        uploader_(FerryUploaderCreate(runtime_->get())) {}
+        ahead_(ahead),
+        from_workers_(from_workers),
+        source_(std::move(source)),
+        rebuild_(std::move(rebuild)) {}
+
+  bool finished() const { return !source_ && pending_.empty(); }
+
+  // Returns the next batch, ready for the current stream, or null at the end.
+  py::object Next() {
+    const std::unique_lock lock = AwaitTurn();
+    const HostScope time = CountHostTime(runtime_->get(), FERRY_HOST_BATCHES);
+    while (Advance()) {
+    }
+    if (pending_.empty()) {
+      Close();
+      return {};
+    }
+    const EntryPtr first = pending_.front();
+    const EntryPtr last = pending_.back();
+    if (first->error) {
+      Remove(first);
+      PyErr_SetObject(py::type::handle_of(first->error).ptr(),
+                      first->error.ptr());
+      throw py::error_already_set();
+    }
+    if (last != first && last->upload) last->upload->BeforeStep();
+    py::object batch;
+    try {
+      batch = HandOver(*first);
+    } catch (const std::exception&) {
+      Fail(first, CurrentError());
+    }
+    Remove(first);
+    return batch;
+  }
+
+  // Drops the source's iterator, and the batches that were taken early.
+  void Close() {
+    const std::unique_lock lock = AwaitTurn();
+    // Their destructors may run Python code, which finds the epoch closed.
+    const auto uploader = std::move(uploader_);
+    const auto pending = std::exchange(pending_, {});
+    const py::object source = std::move(source_);
+  }
 
   void AwaitIdle() const {
+    const std::shared_ptr<Uploader> uploader = uploader_;
+    if (uploader == nullptr) return;
     const py::gil_scoped_release release;
-    FerryUploaderAwaitIdle(uploader_.get());
+    FerryUploaderAwaitIdle(uploader->handle.get());
+  }
+
+  // For Python's garbage collector.
+  int Traverse(visitproc visit, void* arg) const {
+    Py_VISIT(source_.ptr());
+    for (const EntryPtr& entry : pending_) {
+      Py_VISIT(entry->taken.ptr());
+      Py_VISIT(entry->error.ptr());
+      Py_VISIT(entry->batch.ptr());
+    }
+    return 0;
   }
 
  private:
-  friend class Upload;
-
-  RuntimePtr runtime_;
-  Component<FerryUploader, FerryUploaderDestroy> uploader_;
-  // See Note [Reading beside the step]. Unset until a step has been seen.
-  std::optional<bool> steps_write_sources_;
-};
-
-// ferry._C.Upload. Every call may be interrupted and repeated.
-//
-// Note [Reading beside the step]
-// A batch that is taken early is read while the trainer runs its step, and the
-// step may itself write to the source's tensors. So a batch that others can
-// reach is read before the step, until one step has left its versions and its
-// bytes alone, and for good once a step has not. If a later step raises a
-// version after all, the upload is compared with the tensor, and refused if
-// they differ. Where no write leaves a trace in a version, the batch is always
-// read before the step.
-class Upload {
- public:
-  // Each of `targets` is a dense device tensor with the shape and the dtype of
-  // its source, and was allocated on the current stream.
-  Upload(std::shared_ptr<Uploader> uploader, const py::list& sources,
-         const py::list& targets)
-      : uploader_(std::move(uploader)), stream_(runtime().CurrentStream()) {
-    std::vector<TensorHandle> handles;
-    std::vector<FerryUploadPart> parts;
-    std::vector<FerryStream*> writers;
-    for (size_t i = 0; i < sources.size(); ++i) {
-      const py::object target = targets[i];
-      const at::TensorBase& fresh = Unpack(target);
-      if (fresh.numel() == 0) continue;
-      const py::object dense = Dense(sources[i], target);
-      auto source = std::make_shared<const Source>(Unpack(dense));
-      const bool pinned = runtime().IsPinned(source->tensor());
-      if (pinned) AddWriters(source->tensor(), writers);
-      handles.push_back(AsBytes(runtime(), source->tensor(),
-                                pinned ? FERRY_PINNED : FERRY_PAGEABLE, nullptr,
-                                source));
-      parts.push_back({.source = handles.back().get()});
-      handles.push_back(
-          AsBytes(runtime(), fresh, FERRY_DEVICE, stream_,
-                  std::make_shared<c10::Storage>(fresh.storage())));
-      parts.back().target = handles.back().get();
-      watched_.push_back(
-          {std::move(source), target, !pinned && MayBeExported(dense)});
-    }
-    FerryUpload* upload = nullptr;
-    AwaitInterruptibly([&](int64_t timeout) {
-      return FerryUploaderStart(uploader_->uploader_.get(), parts.data(),
-                                parts.size(), stream_, writers.data(),
-                                writers.size(), timeout, &upload);
-    });
-    upload_.reset(upload);
-  }
-
-  // Finds out who else holds the sources, once the caller has dropped them.
-  // Those that need no watching are left to the uploader, whose thread then
-  // bears the cost of freeing them.
-  void LetGo() {
-    if (std::exchange(let_go_, true)) return;
-    must_read_ = std::ranges::any_of(watched_, [](const Watched& each) {
-      return !each.source->IsPrivate();
-    });
-    writes_are_unseen_ = std::ranges::any_of(watched_, [](const Watched& each) {
-      const Source& source = *each.source;
-      return (each.exported && !source.IsPrivate()) ||
-             (source.HasAliases() && !source.HasVersion());
-    });
-    std::erase_if(watched_, [](const Watched& each) {
-      return !each.source->HasAliases();
-    });
-  }
-
-  // Called before the trainer runs a step with this upload still pending.
-  void BeforeStep() {
-    LetGo();
-    const bool may_write =
-        !watched_.empty() && uploader_->steps_write_sources_.value_or(true);
-    if (may_write || writes_are_unseen_) Read();
-    if (may_write && !uploader_->steps_write_sources_ && !hash_) {
-      hash_ = HashOfSources();
-    }
-    step_ran_ = true;
-  }
-
-  // Blocks until the sources may be overwritten.
-  void AwaitRead() {
-    LetGo();
-    if (step_ran_ && !watched_.empty()) {
-      const bool changed = std::ranges::any_of(
-          watched_, [](const Watched& each) { return each.source->Changed(); });
-      std::optional<bool>& writes = uploader_->steps_write_sources_;
-      writes = changed || writes.value_or(false) ||
-               (hash_ && hash_ != HashOfSources());
-      if (changed && must_read_) torn_ = !MatchesSources();
-    }
-    Read();
-    watched_.clear();
-  }
-
-  // Lets the current stream use the targets. Returns whether that is another
-  // stream than the one they were allocated on.
-  bool HandOver() {
-    AwaitRead();
-    if (torn_) {
-      throw Error(FERRY_INVALID_ARGUMENT,
-                  "a step wrote to a CPU tensor of the next batch while that "
-                  "was being uploaded; yield a copy of the tensor, or pass "
-                  "ahead=0");
-    }
-    return OrderCurrentStream() != stream_;
-  }
-
- private:
-  struct Watched {
-    std::shared_ptr<const Source> source;
-    py::object target;
-    bool exported;  // See MayBeExported.
+  // It has a batch that has been taken but not started, the source's error, or
+  // an upload. Only the last entry can be other than an upload.
+  struct Entry {
+    py::object taken;
+    py::object error;
+    // What the upload fills: the batch if it is plain, or else a RebuiltBatch.
+    py::object batch;
+    std::unique_ptr<Upload> upload;
+    bool plain = true;
+    // Whether the batch still shows memory that its source may overwrite.
+    bool borrows = false;
   };
+  // The source or a signal handler may close the epoch in the middle of a call.
+  using EntryPtr = std::shared_ptr<Entry>;
 
-  TorchRuntime& runtime() const { return *uploader_->runtime_; }
-
-  // `source`, or a copy of it that is laid out as `target` is.
-  py::object Dense(py::object source, const py::object& target) const {
-    if (HasBytesOf(Unpack(source), Unpack(target))) return source;
-    AwaitWriters(runtime(), source);
-    return py::module_::import("torch")
-        .attr("empty_like")(target, py::arg("device") = "cpu")
-        .attr("copy_")(source);
+  std::unique_lock<std::recursive_mutex> AwaitTurn() {
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) {
+      const py::gil_scoped_release release;
+      lock.lock();
+    }
+    return lock;
   }
 
-  void AddWriters(const at::TensorBase& source,
-                  std::vector<FerryStream*>& writers) const {
-    for (FerryStream* writer : runtime().StreamsUsing(source)) {
-      if (writer != stream_ && std::ranges::count(writers, writer) == 0) {
-        writers.push_back(writer);
+  // Takes one step towards having `ahead` batches beyond the next. Returns
+  // false if it cannot.
+  bool Advance() {
+    if (!pending_.empty()) {
+      const EntryPtr last = pending_.back();
+      if (last->taken) return TryStart(last);
+      if (last->error) return false;
+      last->upload->LetGo();
+      if (last->borrows || pending_.size() > ahead_) return false;
+      last->upload->AwaitRead();
+    }
+    if (!source_) return false;
+    Take();
+    return true;
+  }
+
+  void Take() {
+    const py::object source = source_;
+    auto entry = std::make_shared<Entry>();
+    {
+      const HostScope time = CountHostTime(runtime_->get(), FERRY_HOST_DATA);
+      entry->taken =
+          py::reinterpret_steal<py::object>(PyIter_Next(source.ptr()));
+    }
+    if (PyErr_Occurred() != nullptr) {
+      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) {
+        throw py::error_already_set();
+      }
+      const py::error_already_set error;
+      entry->error = error.value();
+      if (error.trace())
+        PyException_SetTraceback(entry->error.ptr(), error.trace().ptr());
+    } else if (!entry->taken) {
+      source_ = {};
+    }
+    if (source_) pending_.push_back(std::move(entry));
+  }
+
+  bool TryStart(const EntryPtr& entry) {
+    try {
+      Start(*entry);
+      return true;
+    } catch (const std::exception&) {
+      const py::error_already_set error = CurrentError();
+      // It is tried again in its turn, after the batches before it.
+      if (pending_.size() > 1 && error.matches(PyExc_Exception)) return false;
+      Fail(entry, error);
+    }
+  }
+
+  void Start(Entry& entry) {
+    if (uploader_ == nullptr) {
+      uploader_ = std::make_shared<Uploader>(runtime_, from_workers_);
+    }
+    const std::shared_ptr<Uploader> uploader = uploader_;
+    std::vector<Upload::Part> parts;
+    py::object batch;
+    entry.plain = IsPlainBatch(entry.taken);
+    if (entry.plain) {
+      batch = RebuildPlainBatch(entry.taken, runtime_->device(), parts);
+    } else {
+      const py::list pairs;
+      batch = rebuild_(entry.taken, pairs);
+      entry.borrows = batch.attr("borrows").cast<bool>();
+      for (const py::handle pair : pairs) {
+        const auto tensors = pair.cast<py::tuple>();
+        parts.push_back({tensors[0], tensors[1]});
       }
     }
+    entry.upload = std::make_unique<Upload>(uploader, parts);
+    entry.batch = std::move(batch);
+    entry.taken = {};
   }
 
-  void Read() {
-    if (!must_read_) return;
-    AwaitInterruptibly([this](int64_t timeout) {
-      return FerryUploadAwaitRead(upload_.get(), timeout);
-    });
-    must_read_ = false;
+  static py::object HandOver(Entry& entry) {
+    const bool other_stream = entry.upload->HandOver();
+    if (entry.plain) return entry.batch;
+    return entry.batch.attr("hand_over")(other_stream);
   }
 
-  FerryStream* OrderCurrentStream() {
-    FerryStream* consumer = runtime().CurrentStream();
-    AwaitInterruptibly([&](int64_t timeout) {
-      return FerryUploadHandOver(upload_.get(), consumer, timeout);
-    });
-    return consumer;
+  // Throws `error`, and drops the entry if it would only fail again.
+  [[noreturn]] void Fail(const EntryPtr& entry,
+                         const py::error_already_set& error) {
+    if (error.matches(PyExc_Exception) && !MaySucceedLater(error))
+      Remove(entry);
+    throw error;
   }
 
-  // A write through `.data`, NumPy or a pointer shows only in the bytes.
-  size_t HashOfSources() const {
-    const py::gil_scoped_release release;
-    size_t hash = 0;
-    for (const Watched& each : watched_) {
-      const at::TensorBase& source = each.source->tensor();
-      const std::string_view bytes(
-          static_cast<const char*>(source.const_data_ptr()), source.nbytes());
-      hash = c10::hash_combine(hash, std::hash<std::string_view>()(bytes));
-    }
-    return hash;
-  }
+  void Remove(const EntryPtr& entry) { std::erase(pending_, entry); }
 
-  bool MatchesSources() {
-    OrderCurrentStream();
-    return std::ranges::all_of(watched_, [this](const Watched& each) {
-      if (!each.source->Changed()) return true;
-      const at::TensorBase& source = each.source->tensor();
-      const py::object uploaded = each.target.attr("cpu")();
-      runtime().AwaitCopies(source);
-      return std::memcmp(Unpack(uploaded).const_data_ptr(),
-                         source.const_data_ptr(), source.nbytes()) == 0;
-    });
-  }
+  const RuntimePtr runtime_;
+  const size_t ahead_;
+  const bool from_workers_;
 
+  // Keeps other threads out while a call has released the GIL.
+  std::recursive_mutex mutex_;
   std::shared_ptr<Uploader> uploader_;
-  FerryStream* stream_;
-  std::vector<Watched> watched_;
-  Component<FerryUpload, FerryUploadDestroy> upload_;
-  std::optional<size_t> hash_;  // From before the first step.
-  bool let_go_ = false;
-  bool must_read_ = true;  // Whether the sources' holders have yet to wait.
-  bool writes_are_unseen_ = false;
-  bool step_ran_ = false;
-  bool torn_ = false;
+  std::deque<EntryPtr> pending_;
+  py::object source_;  // Null once it has ended.
+  const py::object rebuild_;
 };
+
+// Null until __init__ has run.
+Epoch* EpochOf(PyObject* self) {
+  const auto held =
+      reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+  return held.holder_constructed() ? held.value_ptr<Epoch>() : nullptr;
+}
+
+// An epoch can be part of a cycle, as when its source is a method of its owner.
+void MakeCollectable(PyHeapTypeObject* heap_type) {
+  PyTypeObject& type = heap_type->ht_type;
+  type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+  type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    const Epoch* epoch = EpochOf(self);
+    return epoch == nullptr ? 0 : epoch->Traverse(visit, arg);
+  };
+  type.tp_clear = [](PyObject* self) {
+    if (Epoch* epoch = EpochOf(self)) epoch->Close();
+    return 0;
+  };
+}
+
+py::object NextBatch(Epoch& epoch) {
+  py::object batch = epoch.Next();
+  if (!batch) throw py::stop_iteration();
+  return batch;
+}
 
 }  // namespace
 
 void BindBatches(py::module_& module) {
-  py::class_<Uploader, std::shared_ptr<Uploader>>(module, "Uploader")
-      .def(py::init<RuntimePtr>())
-      .def("await_idle", &Uploader::AwaitIdle);
-  py::class_<Upload>(module, "Upload")
-      .def(py::init<std::shared_ptr<Uploader>, const py::list&,
-                    const py::list&>())
-      .def("let_go", &Upload::LetGo)
-      .def("before_step", &Upload::BeforeStep)
-      .def("await_read", &Upload::AwaitRead)
-      .def("hand_over", &Upload::HandOver);
+  py::class_<Epoch>(module, "Epoch", py::custom_type_setup(MakeCollectable))
+      .def(py::init<RuntimePtr, py::object, size_t, bool, py::object>())
+      .def("__next__", &NextBatch)
+      .def("finished", &Epoch::finished)
+      .def("close", &Epoch::Close)
+      .def("await_idle", &Epoch::AwaitIdle);
 }
 
 }  // namespace ferry::pytorch

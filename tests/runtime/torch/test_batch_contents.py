@@ -49,6 +49,25 @@ def test_batches_keep_their_structure_while_it_changes(rt, ahead):
     torch.save(batches[-1], io.BytesIO())
 
 
+def test_plain_containers_keep_their_types_and_tensors_their_layouts(rt):
+    image = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    tensors = [image, torch.randn(3, 4).t(), torch.randn(6)[::2], torch.zeros(0), torch.tensor(1)]
+    given = {"x": (tensors, "a"), 7: [None, True, 1.5, b"b", {}, ()]}
+    (batch,) = rt.batches([given])
+    assert (list(batch), type(batch["x"]), batch["x"][1]) == (["x", 7], tuple, "a")
+    assert batch[7] == given[7]
+    assert batch[7] is not given[7]
+    assert_same_bits(batch["x"][0], tensors)
+    assert [x.stride() for x in batch["x"][0]] == [torch.empty_like(x).stride() for x in tensors]
+
+
+def test_a_batch_that_contains_itself_is_an_error(rt):
+    batch = [torch.ones(1)]
+    batch.append(batch)
+    with pytest.raises(RecursionError):
+        next(rt.batches([batch]))
+
+
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(rt):
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 3)])
     (batch,) = rt.batches([packed])

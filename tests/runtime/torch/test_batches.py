@@ -1,8 +1,11 @@
 """`Runtime.batches` as a loop sees it: epochs, reused buffers, errors and interrupts."""
 
+import collections
 import contextlib
+import gc
 import itertools
 import sys
+import threading
 import time
 import weakref
 
@@ -143,6 +146,74 @@ def test_a_late_write_to_the_next_batch_is_refused_and_one_beside_it_is_not(rt):
     assert numbers(batches) == [3, 4, 5]
 
 
+WRITES = {
+    "tracked": lambda tensor: tensor.fill_(-1),
+    "data": lambda tensor: tensor.data[1:].fill_(-1),
+    "numpy": lambda tensor: tensor.numpy().fill(-1),
+    "storage": lambda tensor: tensor.untyped_storage().fill_(255),
+    "on the storage": lambda tensor: torch.empty(0).set_(tensor.untyped_storage()).fill_(-1),
+}
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_late_write_of_any_kind_is_refused_however_soon_it_comes(rt, pinned, size, write):
+    reused = host_zeros(rt, size, pinned)
+    batches = rt.batches(reused.fill_(i)[1:] for i in range(7))
+    seen = [next(batches), next(batches)]
+    delay(rt.device, 5)
+    seen.append(next(batches))
+    WRITES[write](reused)
+    with pytest.raises(ferry.InvalidArgumentError, match="ahead=0"):
+        next(batches)
+    for batch in batches:
+        WRITES[write](reused)
+        seen.append(batch)
+    assert numbers(seen) == [0, 1, 2, 4, 5, 6]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("size", [16, 1 << 22])
+@pytest.mark.parametrize("alias", ["data", "numpy", "the batch is the alias"])
+def test_a_late_write_through_an_older_alias_does_not_reach_the_batch(rt, pinned, size, alias):
+    reused, seen = host_zeros(rt, size, pinned), []
+    other = {"data": lambda: reused.data, "numpy": reused.numpy}.get(alias, lambda: reused)()
+
+    def source():
+        for i in range(6):
+            delay(rt.device, 2)
+            yield reused.fill_(i).data if other is reused else reused.fill_(i)
+
+    for i, batch in enumerate(rt.batches(source())):
+        if i > 1:
+            other[-1] = -1
+        seen.append(batch)
+    assert numbers(seen) == list(range(6))
+
+
+@pytest.mark.sim
+def test_a_step_that_only_reads_its_source_does_not_wait_for_the_upload(rt):
+    rows = torch.arange(6.0)[:, None].repeat(1, 1 << 18).pin_memory()
+    batches = rt.batches(rows[i] for i in range(6))
+    next(batches), next(batches)
+    synchronize(rt.device)
+    before = torch.sim.forced_waits()
+    delay(rt.device)
+    next(batches)
+    assert rows[3].sum() == 3 << 18
+    assert torch.sim.forced_waits() == before
+
+
+def test_a_sources_tensors_are_ordinary_after_the_loop(rt):
+    source = [torch.ones(3) for _ in range(4)]
+    keys = torch._C._dispatch_keys(source[0])
+    assert numbers(rt.batches(source)) == [1] * 4
+    with contextlib.closing(rt.batches(source)) as batches:
+        next(batches), next(batches)
+    assert all(torch._C._dispatch_keys(tensor) == keys for tensor in source)
+
+
 @pytest.mark.streams
 @pytest.mark.parametrize("size", SIZES)
 def test_fresh_pinned_batches_are_sent_as_they_are_and_kept_until_then(rt, size):
@@ -243,6 +314,100 @@ def test_a_data_loader_with_forked_workers(rt):
         assert torch.cat([x for (x,) in rt.batches(loader)]).flatten().tolist() == list(range(64))
 
 
+def received_on(number):
+    if number == 2:
+        raise OSError("cannot be received")
+    return number, threading.current_thread().name
+
+
+class Message:
+    """Tells on which thread it is unpickled."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def __reduce__(self):
+        return received_on, (self.number,)
+
+
+def forked_loader(dataset, **options):
+    return DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork", **options)
+
+
+def receivers():
+    return {thread for thread in threading.enumerate() if thread.name == "ferry-receiver"}
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_thread_receives_the_workers_batches_and_the_trainers_draws_them(rt, persistent):
+    drawn_on, earlier = set(), receivers()
+
+    class Sampler:
+        def __iter__(self):
+            for i in range(12):
+                drawn_on.add(threading.current_thread())
+                yield i
+
+    dataset = [(torch.tensor(i), Message(i + 3)) for i in range(12)]
+    loader = forked_loader(dataset, sampler=Sampler(), persistent_workers=persistent)
+    batches = rt.batches(loader)
+    for count in (3, 12, 12):
+        seen = [(x.item(), *message) for x, message in itertools.islice(batches, count)]
+        assert seen == [(i, i + 3, "ferry-receiver") for i in range(count)]
+    assert [x.item() for x, _ in loader] == list(range(12))
+    assert drawn_on == {threading.current_thread()}
+
+    threads = receivers() - earlier
+    del batches, loader
+    for thread in threads:
+        thread.join(60)
+    assert receivers() <= earlier
+
+
+def test_an_error_in_receiving_reaches_the_trainer(rt):
+    batches = rt.batches(forked_loader([Message(i) for i in range(4)]))
+    with pytest.raises(OSError, match="cannot be received"):
+        list(batches)
+
+
+def test_a_source_that_refers_to_its_batches_is_collected(rt):
+    class Trainer:
+        def source(self):
+            while True:
+                yield torch.ones(1)
+
+    trainer = Trainer()
+    trainer.batches = rt.batches(trainer.source())
+    next(trainer.batches)
+    alive = weakref.ref(trainer)
+    del trainer
+    gc.collect()
+    assert alive() is None
+
+
+def test_an_epoch_is_a_generator_that_its_source_may_close(rt):
+    def source():
+        yield from torch.arange(3)
+        epoch.close()
+        yield torch.tensor(3)
+
+    epoch = iter(rt.batches(source(), ahead=0))
+    assert isinstance(epoch, collections.abc.Generator)
+    assert numbers([epoch.send(None), *epoch]) == [0, 1, 2]
+    with pytest.raises(KeyError):
+        epoch.throw(KeyError)
+
+
+def test_threads_share_an_epoch(rt):
+    epoch, seen = iter(rt.batches(torch.arange(200))), [[], []]
+    threads = [threading.Thread(target=own.extend, args=[epoch]) for own in seen]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(numbers(seen[0] + seen[1])) == list(range(200))
+
+
 def test_a_loop_goes_on_after_a_bad_batch_as_its_source_does(rt):
     class Stuck:
         def __init__(self):
@@ -285,7 +450,8 @@ def interrupt_at(count):
 
 
 def test_ctrl_c_at_any_moment_loses_no_batch(rt):
-    source = [[torch.full((size,), i)] for i, size in enumerate(SIZES * 2)]
+    kinds = itertools.cycle([list, collections.deque, collections.deque])
+    source = [next(kinds)([torch.full((size,), i)]) for i, size in enumerate(SIZES * 2)]
     for count in itertools.count():
         batches, seen, interrupted = rt.batches(iter(source)), [], False
         sys.setprofile(interrupt_at(count))
@@ -319,3 +485,18 @@ def test_a_program_may_fork_and_exit_while_batches_are_being_copied():
         print(next(batches)[0].numel())
     """
     assert run(python_command(source)) == f"{1 << 25}\n"
+
+
+@pytest.mark.no_sim("it runs a program of its own")
+def test_a_program_may_exit_while_batches_are_being_received():
+    source = """
+        import ferry, torch
+
+        dataset = [[torch.tensor(i)] + [torch.ones(1) for _ in range(20)] for i in range(50)]
+        loader = torch.utils.data.DataLoader(
+            dataset, None, num_workers=2, multiprocessing_context="fork"
+        )
+        batches = ferry.Runtime().batches(loader)
+        print(next(batches)[0].item())
+    """
+    assert run(python_command(source)) == "0\n"

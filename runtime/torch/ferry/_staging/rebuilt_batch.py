@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import gc
 import types
 from collections.abc import Iterator
@@ -18,53 +19,48 @@ _ATOMS = frozenset({bool, bytes, float, int, str, type(None)})
 _DEPTH = 3
 
 
-class Upload:
-    """A batch on its way to the device. Each method may be interrupted and called again.
+class RebuiltBatch:
+    """A batch that `_C.Epoch` cannot rebuild itself. `hand_over` may be interrupted and repeated.
 
-    Dense CPU tensors are uploaded beside the running step. Any other leaf that has to move is
-    borrowed: it moves by its own `to`, on the consumer's stream, when the batch is handed over.
+    Each dense CPU tensor is replaced by a fresh one on the device, and the pair is added to
+    `uploads`. Any other leaf that has to move is borrowed: it moves by its own `to`, on the
+    consumer's stream, when the batch is handed over.
     """
 
-    def __init__(self, uploader: _C.Uploader, device: torch.device, batch: Any) -> None:
+    def __init__(self, device: torch.device, batch: Any, uploads: list[_C._UploadPart]) -> None:
         self._device = device
-        self._sources: list[torch.Tensor] = []
-        self._targets: list[torch.Tensor] = []
         self._borrowed: dict[int, Any] = {}
-        self._batch = _tree.map_batch(self._replace, batch)
-        self.native = _C.Upload(uploader, self._sources, self._targets)
-        self._sources.clear()
+        self._batch = _tree.map_batch(functools.partial(self._replace, uploads), batch)
+        # Whether the batch still shows memory that its source may overwrite.
+        self.borrows = bool(self._borrowed)
 
-    @property
-    def borrows(self) -> bool:
-        """Whether the batch still shows memory that its source may overwrite."""
-        return bool(self._borrowed)
-
-    def hand_over(self) -> Any:
-        """Returns the batch, which the current stream may use."""
-        if self.native.hand_over():
+    def hand_over(self, other_stream: bool) -> Any:
+        """Returns the batch. `other_stream` says that it was made on another than the current."""
+        if not self._borrowed:
+            return self._batch
+        if other_stream:
             consumer = torch.accelerator.current_stream(self._device)
-            for tensor in (*self._targets, *self._borrowed_device_memory()):
+            for tensor in self._borrowed_device_memory():
                 tensor.record_stream(consumer)
-        return _tree.map_batch(self._move, self._batch) if self._borrowed else self._batch
+        return _tree.map_batch(self._move, self._batch)
 
-    def _replace(self, leaf: Any) -> Any:
+    def _replace(self, uploads: list[_C._UploadPart], leaf: Any) -> Any:
         kind = type(leaf)
         if kind in _ATOMS:
             return leaf
         if isinstance(leaf, torch.Tensor):
             if _is_dense_data(leaf):
-                return self._stage(leaf)
+                return self._stage(uploads, leaf)
         elif not callable(getattr(kind, "to", None)):
             return _pass_through(leaf)
         self._borrowed[id(leaf)] = leaf
         return leaf
 
-    def _stage(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _stage(self, uploads: list[_C._UploadPart], tensor: torch.Tensor) -> torch.Tensor:
         kind = type(tensor)
         source = tensor if kind is torch.Tensor else tensor.as_subclass(torch.Tensor)
         target = torch.empty_like(source, device=self._device)
-        self._sources.append(source)
-        self._targets.append(target)
+        uploads.append((source, target))
         if kind is torch.Tensor:
             return target
         wrapped = target.as_subclass(kind)
