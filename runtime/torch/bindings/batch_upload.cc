@@ -124,9 +124,10 @@ Upload::Upload(std::shared_ptr<Uploader> uploader, std::span<const Part> parts)
     const at::TensorBase& given = Unpack(dense);
     auto source = std::make_shared<const Source>(given);
     const bool pinned = runtime().IsPinned(given);
-    if (pinned) AddWriters(given, writers);
+    const bool as_it_is = pinned && !IsBetterStaged(given);
+    if (as_it_is) AddWriters(given, writers);
     handles.push_back(AsBytes(runtime(), given,
-                              pinned ? FERRY_PINNED : FERRY_PAGEABLE, nullptr,
+                              as_it_is ? FERRY_PINNED : FERRY_PAGEABLE, nullptr,
                               source));
     pairs.push_back({.source = handles.back().get()});
     handles.push_back(AsBytes(runtime(), fresh, FERRY_DEVICE, stream_,
@@ -222,6 +223,7 @@ void Upload::BeforeStep() {
   LetGo();
   const bool may_write =
       !watched_.empty() && uploader_->steps_write_sources.value_or(true);
+  uploader_->unguardable = writes_are_unseen_;
   if (may_write || writes_are_unseen_) Read();
   if (may_write && !uploader_->steps_write_sources && !hash_) {
     hash_ = HashOfSources();
@@ -285,6 +287,14 @@ py::object Upload::Dense(const Part& part) const {
   return py::module_::import("torch")
       .attr("empty_like")(target, py::arg("device") = "cpu")
       .attr("copy_")(source);
+}
+
+// Reading pinned memory before the step means waiting for the device to finish
+// the step before. A short copy on the host lets the host run ahead instead.
+bool Upload::IsBetterStaged(const at::TensorBase& pinned) const {
+  constexpr size_t kShortCopy = size_t{1} << 20;
+  return uploader_->unguardable && pinned.nbytes() <= kShortCopy &&
+         runtime().StreamsUsing(pinned).empty();
 }
 
 void Upload::AddWriters(const at::TensorBase& source,

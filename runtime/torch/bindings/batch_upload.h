@@ -43,6 +43,8 @@ struct Uploader {
   Component<FerryUploader, FerryUploaderDestroy> handle;
   // Whether the batches come from other processes, out of the step's reach.
   bool from_workers;
+  // Whether the latest batch had writers that no guard could cover.
+  bool unguardable = false;
   // Unset until a step has been seen.
   std::optional<bool> steps_write_sources;
   // The watched sources that an upload may still hold, by their storage. They
@@ -92,6 +94,7 @@ class Upload {
   TorchRuntime& runtime() const { return *uploader_->runtime; }
 
   py::object Dense(const Part& part) const;
+  bool IsBetterStaged(const at::TensorBase& pinned) const;
   void AddWriters(const at::TensorBase& source,
                   std::vector<FerryStream*>& writers) const;
   bool Examine(std::span<const Watched> on_one_storage);

@@ -205,6 +205,18 @@ def test_a_step_that_only_reads_its_source_does_not_wait_for_the_upload(rt):
     assert torch.sim.forced_waits() == before
 
 
+@pytest.mark.sim
+def test_the_host_runs_ahead_on_small_slices_of_one_pinned_tensor(rt):
+    batches = rt.batches(torch.arange(8.0).pin_memory().split(1))
+    seen = [next(batches), next(batches)]
+    synchronize(rt.device)
+    before = torch.sim.forced_waits()
+    delay(rt.device)
+    seen += [next(batches), next(batches)]
+    assert torch.sim.forced_waits() == before
+    assert numbers([*seen, *batches]) == list(range(8))
+
+
 def test_a_sources_tensors_are_ordinary_after_the_loop(rt):
     source = [torch.ones(3) for _ in range(4)]
     keys = torch._C._dispatch_keys(source[0])
