@@ -1,5 +1,6 @@
 #include "ferry/autograd_hooks/lineage.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "ferry/autograd_hooks/planning/replay_order.h"
@@ -21,10 +22,12 @@ Verdict JudgeReplay(const StoredRecipe& recipe, const Sites& sites) {
     if (!needed->is_operation()) continue;
     const Sites::Site* site = sites.Find(needed->site);
     if (site == nullptr || site->refuted) return Verdict::kUnproven;
-    if (site->pending > 0) {
+    if (site->queued > 0) {
       verdict = Verdict::kPending;
-    } else if (site->passes == 0) {
+    } else if (site->passes == 0 && (site->pending == 0 || !site->matched)) {
       return Verdict::kUnproven;
+    } else if (site->pending > 0) {
+      verdict = std::max(verdict, Verdict::kProvenSoFar);
     }
   }
   return verdict;

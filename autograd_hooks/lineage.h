@@ -44,7 +44,13 @@ struct Lineage {
   bool has_recipes = false;
 };
 
-enum class Verdict : uint8_t { kProven, kPending, kUnproven };
+// From the best to the worst.
+enum class Verdict : uint8_t {
+  kProven,
+  kProvenSoFar,  // The trainer still holds an input, and could write to it.
+  kPending,      // The device has yet to reach a comparison.
+  kUnproven,
+};
 
 // Whether every operation has been proven that would have to run to make the
 // results of `recipe` again.

@@ -50,7 +50,8 @@ std::vector<Recomputed> ListRecomputed(const StepProfile& profile,
   }
   std::vector<Recomputed> list;
   list.reserve(by_name.size());
-  for (const auto& [name, total] : by_name) list.emplace_back(total).name = name;
+  for (const auto& [name, total] : by_name)
+    list.emplace_back(total).name = name;
   return list;
 }
 

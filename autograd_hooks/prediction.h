@@ -30,8 +30,8 @@ struct StepPrediction {
 
 // Plans the step as the policy would, and simulates its compute and its copies.
 // Needs no device. The effect of rules is in the profile. A memory limit needs
-// a profile that was recorded under one, and unless it has `bytes` it stands for
-// the recorded limit.
+// a profile that was recorded under one, and unless it has `bytes` it stands
+// for the recorded limit.
 absl::StatusOr<StepPrediction> PredictStep(const StepProfile& profile,
                                            const SavedTensorOptions& options);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -31,6 +32,12 @@ SavedTensors::Stats Reporter::Stats(const SaveCounts& counts,
   const auto [forward_ns, step_ns] = tracker.last() != nullptr
                                          ? tracker.last()->ForwardAndStepNanos()
                                          : std::pair<int64_t, int64_t>();
+  size_t need = 0;
+  for (const std::shared_ptr<KnownStep>& kind : tracker.kinds()) {
+    if (kind->memory().empty()) continue;
+    const size_t saved = kind->total_bytes();
+    need = std::max(need, saved + kind->memory().Bound(saved, {}));
+  }
   Timeline& timeline = engine_.timeline();
   return {.saves = managed_saves_ + resident + passed_through,
           .resident_hits = resident,
@@ -63,6 +70,7 @@ SavedTensors::Stats Reporter::Stats(const SaveCounts& counts,
           .not_recomputed = learner.operations().sites().refusals(),
           .memory_limit_bytes = meter.limit() == kUnlimited ? 0 : meter.limit(),
           .steps_over_limit = meter.steps_over(),
+          .step_need_bytes = need,
           .forward_ns = forward_ns,
           .step_ns = step_ns};
 }

@@ -161,6 +161,9 @@ class SavedTensors {
     // which the allocator's peak was seen to pass it.
     uint64_t memory_limit_bytes = 0;
     uint64_t steps_over_limit = 0;
+    // Under a limit, the most that a measured step could add to the memory in
+    // use if every saved tensor stayed.
+    uint64_t step_need_bytes = 0;
 
     // The trainer's own device time in the last timed step, from its first save
     // to its first use, and to its last.

@@ -161,7 +161,8 @@ absl::Status StepProfile::Validate() const {
         "the profile has more than ", kMaxEvents, " items, recipes or events"));
   }
   if (memory_limit > kMaxBytes && memory_limit != kUnlimited) {
-    return absl::InvalidArgumentError("the profile's memory limit is over 1 PiB");
+    return absl::InvalidArgumentError(
+        "the profile's memory limit is over 1 PiB");
   }
   for (const double rate :
        {rates.upload, rates.download, rates.encode, rates.decode}) {

@@ -32,6 +32,8 @@ struct StepProfile {
     Placement placement = Placement::kAuto;
     // The trainer itself held the storage until it was used.
     bool held = false;
+    // The first event by which the trainer had let go of it; 0 if not known.
+    uint32_t let_go = 0;
   };
 
   // One way to compute some items again from others.

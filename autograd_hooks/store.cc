@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -100,6 +101,25 @@ void Store::UpdateInterests() {
                    std::memory_order_relaxed);
 }
 
+void Store::NoteHolds(const Identity& saved) {
+  // A trainer may hold thousands, but mostly lets go of the latest.
+  constexpr size_t kMaxFollowed = 64;
+  if (maybe_held_.size() == kMaxFollowed)
+    maybe_held_.erase(maybe_held_.begin());
+  if (!absl::c_linear_search(maybe_held_, saved)) maybe_held_.push_back(saved);
+  std::erase_if(maybe_held_, [&](const Identity& identity) {
+    mutex_.AssertHeld();
+    const auto found = stored_.find(identity);
+    const uint32_t item = learner_.tracker().Find(identity);
+    if (found == stored_.end() || item == kNoIndex ||
+        !found->second->unfinished || !mover_.HeldElsewhere(*found->second)) {
+      return true;
+    }
+    learner_.meter().NoteHeld(item);
+    return false;
+  });
+}
+
 bool Store::Fits(size_t size) {
   const MutexLock lock(&mutex_);
   return !learner_.meter().enabled() || learner_.meter().Fits(size);
@@ -163,6 +183,7 @@ absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
     FERRY_RETURN_IF_ERROR(Save(call, view, source, view.item, scope));
     // Each replay of the graph writes these bytes anew, at the same address.
     if (capturing) scheduler_.Place(*view.stored, Placement::kKeep);
+    if (call.metered) NoteHolds(source.identity);
     reporter_.CountSave();
   }
   FERRY_RETURN_IF_ERROR(EndCall(call));

@@ -96,6 +96,8 @@ class Store : public std::enable_shared_from_this<Store> {
   absl::Status BeginAside(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status EndCall(Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
   void UpdateInterests() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Tells the meter which saved storages the trainer holds at this call.
+  void NoteHolds(const Identity& saved) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Fits(size_t size) ABSL_LOCKS_EXCLUDED(mutex_);
 
   bool IsManaged(const Source& source, Placement placement) const
@@ -182,6 +184,7 @@ class Store : public std::enable_shared_from_this<Store> {
   Recomputer recomputer_ ABSL_GUARDED_BY(mutex_);
   Reporter reporter_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<Identity, Stored*> stored_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Identity> maybe_held_ ABSL_GUARDED_BY(mutex_);
   Lineage lineage_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint64_t> resident_ ABSL_GUARDED_BY(mutex_);
   Recycler<Stored> entries_ ABSL_GUARDED_BY(mutex_);

@@ -20,9 +20,10 @@
 namespace ferry::internal {
 namespace {
 
-// A result whose proof the device has yet to reach is offloaded, up to this
-// much on the host. Beyond that, pinning more would stall the host for longer
-// than waiting for the proof does.
+// A result whose proof is unfinished is offloaded, up to this much on the host.
+// Beyond that, pinning more would stall the host for longer than waiting for
+// the device does. An input that the trainer still holds is then taken on
+// trust: if it does change unseen, the check of the recomputed result raises.
 constexpr size_t kMaxOffloadedAheadOfProof = kGiB;
 
 Layout BytesLayout(size_t size) {
@@ -53,15 +54,18 @@ bool Store::MayRecompute(const Stored& stored, bool wait) {
   const Scheduler::Ledger& ledger = scheduler_.ledger();
   Prover& prover = recomputer_.prover();
   prover.Collect().IgnoreError();
+  const size_t may_pin =
+      std::min<size_t>(kMaxOffloadedAheadOfProof,
+                       engine_->pinned_pool().stats().limit_bytes / 4);
+  const bool pressed =
+      ledger.host_plain + ledger.host_coded + stored.size > may_pin;
   while (true) {
     const Verdict verdict =
         JudgeReplay(*stored.recipe, learner_.operations().sites());
-    if (verdict != Verdict::kPending) return verdict == Verdict::kProven;
-    const size_t may_pin =
-        std::min<size_t>(kMaxOffloadedAheadOfProof,
-                         engine_->pinned_pool().stats().limit_bytes / 4);
-    wait |= ledger.host_plain + ledger.host_coded + stored.size > may_pin;
-    if (!wait || !prover.Await().value_or(false)) return false;
+    if (verdict != Verdict::kPending) {
+      return verdict <= (pressed ? Verdict::kProvenSoFar : Verdict::kProven);
+    }
+    if (!(wait || pressed) || !prover.Await().value_or(false)) return false;
   }
 }
 

@@ -42,7 +42,8 @@ absl::StatusOr<StepProfile> ToStep(const RuntimeProfile& profile) {
                           .coded_size = item.coded_size(),
                           .dtype = dtype,
                           .placement = static_cast<Placement>(item.placement()),
-                          .held = item.held()});
+                          .held = item.held(),
+                          .let_go = item.let_go()});
   }
   const auto add = [&](const RuntimeProfile::Recipe& recipe) -> auto& {
     return step.recipes.emplace_back(StepProfile::Recipe{
@@ -99,6 +100,7 @@ std::string SerializeProfile(const Recording& recording) {
     entry.set_dtype(std::string(DTypeName(item.dtype)));
     entry.set_placement(static_cast<Rule::Placement>(item.placement));
     entry.set_held(item.held);
+    entry.set_let_go(item.let_go);
   }
   for (const StepProfile::Recipe& recipe : step.recipes) {
     RuntimeProfile::Operation* operation = nullptr;

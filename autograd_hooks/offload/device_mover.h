@@ -66,6 +66,7 @@ class DeviceMover final : public Mover {
   absl::Status Drop(Entry& entry) override;
   absl::Status Fetch(Entry& entry, bool urgent) override;
   absl::Status Acquire(Entry& entry) override;
+  bool HasRoom(size_t size) const override { return questions_.fits(size); }
   bool MayRecompute(Entry& entry) override {
     return questions_.may_recompute(entry);
   }

@@ -88,10 +88,11 @@ struct Entry {
   Form host = Form::kNone;
   bool leaving = false;  // Being copied out, and not needed since.
   bool small = false;
-  bool is_live = false;  // Counted in Ledger::live.
-  bool ahead = false;   // Fetched, and not yet used.
-  bool polled = false;  // Unfinished, with something to do once it is not.
-  size_t position = 0;  // In the scheduler's list of entries.
+  bool deferred = false;  // Its compression has waited a call for room.
+  bool is_live = false;   // Counted in Ledger::live.
+  bool ahead = false;     // Fetched, and not yet used.
+  bool polled = false;    // Unfinished, with something to do once it is not.
+  size_t position = 0;    // In the scheduler's list of entries.
   size_t device_size = 0;
   size_t host_size = 0;
   uint64_t serial = 0;
@@ -122,6 +123,9 @@ class Mover {
 
   // Makes compute wait until what is on the device can be read.
   virtual absl::Status Acquire(Entry& entry) = 0;
+
+  // Whether the memory that has been freed so far leaves room for `size`.
+  virtual bool HasRoom(size_t /*size*/) const { return true; }
 
   // Whether the fallback of an entry that has to leave can be relied on.
   virtual bool MayRecompute(Entry& /*entry*/) { return false; }

@@ -56,6 +56,8 @@ struct Plan {
   size_t small_size = kSmallSize;
   // The share of the possible savings from compression and recompute taken.
   double effort = 0;
+  // The time for which compute is expected to wait for copies.
+  double stall_nanos = 0;
   // False to fetch only on demand, which shows what room fetches could use.
   bool prefetches = true;
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cassert>
 #include <cstddef>
+#include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
@@ -61,6 +62,15 @@ absl::Status Scheduler::FinishReleased(Phase phase) {
 
 absl::Status Scheduler::Finish(Entry& entry, Phase phase) {
   const bool held = entry.state == Entry::State::kHeld;
+  if (held && has_ceiling_ && entry.coded_capacity > 0 &&
+      phase != Phase::kUsing) {
+    FERRY_RETURN_IF_ERROR(Enforce(window_, nullptr, entry.coded_capacity));
+    // What has just been evicted is freed only when this call ends.
+    if (phase == Phase::kSaving && !mover_.HasRoom(entry.coded_capacity) &&
+        !std::exchange(entry.deferred, true)) {
+      return absl::OkStatus();
+    }
+  }
   if (held && entry.recomputable) FERRY_RETURN_IF_ERROR(Drop(entry));
   MarkFinished(entry);
   if (entry.recomputable) return absl::OkStatus();

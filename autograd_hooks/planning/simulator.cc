@@ -53,6 +53,7 @@ class Simulator final : public Mover {
 
   Simulation Run() && {
     for (size_t i = 0; i < profile_.events.size(); ++i) {
+      event_ = i;
       while (next_operation_ < recipes_.size() &&
              profile_.recipes[next_operation_].position <= i) {
         Declare(next_operation_++);
@@ -96,6 +97,7 @@ class Simulator final : public Mover {
     memory_ = memory;
     SetCeiling(memory.growth);
     if (event.kind == Kind::kUse) {
+      if (std::exchange(unsettled_, false)) scheduler_.Settle().IgnoreError();
       for (; first_open_ < next_operation_; ++first_open_) {
         if (recipes_[first_open_].active) ReleaseRecipe(first_open_);
       }
@@ -110,6 +112,11 @@ class Simulator final : public Mover {
       Declare(index);
     }
     NotePeaks(0);
+  }
+
+  void WaitUntil(double time) {
+    result_.stall_nanos += std::max(time - now_, 0.0);
+    now_ = std::max(now_, time);
   }
 
   void SetCeiling(size_t growth) {
@@ -144,14 +151,21 @@ class Simulator final : public Mover {
     }
     ++entry.handles;
     ++(reader != nullptr ? entry.unread : entry.saves);
+    const StepProfile::Item& item = profile_.items[index];
+    const bool is_intermediate = reader != nullptr && reader->is_operation;
+    const bool still_held = event_ < item.let_go;
+    unsettled_ |= still_held;
     if (!is_new) {
-      scheduler_.SaveAgain(entry, reader == nullptr || !reader->is_operation)
-          .IgnoreError();
+      if (still_held && !is_intermediate && IsMissing(entry)) {
+        scheduler_.Restart(entry);
+        scheduler_.Reopen(entry);
+        scheduler_.AllowRecompute(entry, /*certain=*/true);
+      }
+      scheduler_.SaveAgain(entry, !is_intermediate).IgnoreError();
       return;
     }
-    const StepProfile::Item& item = profile_.items[index];
     entry.item = index;
-    entry.is_intermediate = reader != nullptr && reader->is_operation;
+    entry.is_intermediate = is_intermediate;
     entry.size = item.size;
     entry.span_size = item.span_size;
     entry.dtype = item.dtype;
@@ -160,6 +174,8 @@ class Simulator final : public Mover {
     const uint32_t maker = maker_[index];
     entry.recomputable = maker != kNoIndex && recipes_[maker].holders > 0 &&
                          entry.placement != Placement::kKeep;
+    entry.unfinished = entry.may_change =
+        still_held && !(is_intermediate && entry.recomputable);
     size_t capacity = 0;
     if (entry.recomputable) {
       ++recipes_[maker].holders;
@@ -299,7 +315,7 @@ class Simulator final : public Mover {
 
   absl::Status Drop(Entry& entry) override {
     const Timed& timed = entries_[entry.item];
-    now_ = std::max({now_, timed.offloaded_at, timed.fetched_at});
+    WaitUntil(std::max(timed.offloaded_at, timed.fetched_at));
     result_.peak_after_leaving = 0;
     return absl::OkStatus();
   }
@@ -312,13 +328,14 @@ class Simulator final : public Mover {
   }
 
   absl::Status Acquire(Entry& entry) override {
-    now_ = std::max(now_, entries_[entry.item].fetched_at);
+    WaitUntil(entries_[entry.item].fetched_at);
     return absl::OkStatus();
   }
 
   bool HeldElsewhere(const Entry& entry) const override {
     if (entry.device != Form::kPlain) return false;
     return profile_.items[entry.item].held ||
+           event_ < profile_.items[entry.item].let_go ||
            tick_ < entries_[entry.item].held_until;
   }
 
@@ -335,6 +352,8 @@ class Simulator final : public Mover {
   uint32_t first_open_ = 0;
   uint32_t next_operation_ = 0;
   StepProfile::Memory memory_;  // At the latest call.
+  size_t event_ = 0;
+  bool unsettled_ = false;
   int64_t ceiling_ = 0;
   size_t spills_ = 0;
   double now_ = 0;

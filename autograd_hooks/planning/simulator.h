@@ -21,6 +21,7 @@ struct Simulation {
   };
 
   double nanos = 0;
+  double stall_nanos = 0;  // The part for which compute waited for copies.
   Scheduler::Ledger ledger;
   size_t codings = 0;
   // For each item, what its leaving freed on the device; 0 if it stayed.

@@ -45,13 +45,13 @@ void SetHeadroom(const StepProfile& profile, size_t budget, Plan& plan) {
 
 // Moves each fetch of a run with no prefetching to the earliest use from which
 // it has room until it is needed. The fetches keep their order.
-void ScheduleFetches(Simulation on_demand, Plan& plan) {
+void ScheduleFetches(Simulation on_demand, int64_t margin, Plan& plan) {
   uint32_t earliest = 0;
   for (const auto [index, use, size] : on_demand.reads) {
     if (size == 0) continue;
     uint32_t from = use;
     while (from > earliest && use - from < kMaxLead &&
-           std::cmp_greater_equal(on_demand.room[from - 1], size)) {
+           std::cmp_greater_equal(on_demand.room[from - 1] - margin, size)) {
       on_demand.room[--from] -= static_cast<int64_t>(size);
     }
     earliest = from;
@@ -85,6 +85,31 @@ std::shared_ptr<const Plan> Trimmed(std::shared_ptr<const Plan> plan,
     if (!trimmed->items[i].offload && result.offloaded[i] > 0) return plan;
   }
   return trimmed;
+}
+
+// A fetch that takes the last of the room is undone by the smallest surprise.
+std::shared_ptr<const Plan> WithMargin(const Plan& tight, StepProfile profile,
+                                       const SavedTensorOptions& options) {
+  auto best = std::make_shared<Plan>(tight);
+  best->stall_nanos = Simulate(profile, best, options).stall_nanos;
+  profile.rates.upload *= 0.85;
+  const double nanos = Simulate(profile, best, options).nanos;
+  const auto unfetched = std::make_shared<Plan>(*best);
+  unfetched->prefetches = false;
+  const Simulation on_demand = Simulate(profile, unfetched, options);
+  size_t largest = 0;
+  for (const Simulation::Read& read : on_demand.reads) {
+    largest = std::max(largest, read.fetched);
+  }
+  SetUses(on_demand, *unfetched);
+  unfetched->prefetches = true;
+  for (size_t margin = 2 * largest; margin > largest / 16; margin /= 2) {
+    auto wider = std::make_shared<Plan>(*unfetched);
+    for (Plan::Item& item : wider->items) item.fetch_from.clear();
+    ScheduleFetches(on_demand, static_cast<int64_t>(margin), *wider);
+    if (Simulate(profile, wider, options).nanos <= 1.001 * nanos) return wider;
+  }
+  return best;
 }
 
 }  // namespace
@@ -146,16 +171,16 @@ std::shared_ptr<const Plan> PlanTransfers(const StepProfile& profile,
   }
   if (!scheduled) return Trimmed(plan, forced, profile, options);
   SetUses(forced, *plan);
-  ScheduleFetches(std::move(forced), *plan);
+  ScheduleFetches(std::move(forced), 0, *plan);
   return plan;
 }
 
 std::shared_ptr<const Plan> WithSlack(std::shared_ptr<const Plan> plan,
                                       StepProfile profile,
                                       const SavedTensorOptions& options) {
-  if (SchedulesFetches(options) ||
-      std::ranges::none_of(plan->items, &Plan::Item::offload)) {
-    return plan;
+  if (std::ranges::none_of(plan->items, &Plan::Item::offload)) return plan;
+  if (SchedulesFetches(options)) {
+    return WithMargin(*plan, std::move(profile), options);
   }
   profile.rates.upload *= 0.8;
   const double nanos = Simulate(profile, plan, options).nanos;

@@ -27,6 +27,10 @@ constexpr uint64_t kRefreshPeriod = 512;
 // or fall short of it by five times that, before the plan is made again.
 constexpr double kFractionTolerance = 0.004;
 
+constexpr uint64_t kStepsUntilStallsArrive = 2;
+constexpr uint64_t kStepsToJudgeStalls = 4;
+constexpr double kLeastLinkShare = 0.5;
+
 // Pressures within this share of each other count as equal.
 constexpr double kSameSize = 0.002;
 
@@ -102,6 +106,33 @@ void KnownStep::Learn(const Measurements& measurements) {
       plans_.Outdate();
     }
   }
+}
+
+void KnownStep::LearnStalls(const std::shared_ptr<const Plan>& plan,
+                            int64_t total_nanos) {
+  if (plan == nullptr || !plans_.IsCurrent(*plan)) {
+    steps_watched_ = 0;
+    return;
+  }
+  // The waits of a step arrive during the next ones.
+  if (++steps_watched_ <= kStepsUntilStallsArrive) {
+    stalls_before_ = total_nanos;
+    expected_stalls_ = 0;
+    return;
+  }
+  expected_stalls_ += plan->stall_nanos;
+  const uint64_t steps = steps_watched_ - kStepsUntilStallsArrive;
+  if (steps < kStepsToJudgeStalls) return;
+  const double excess =
+      (static_cast<double>(total_nanos - stalls_before_) - expected_stalls_) /
+      static_cast<double>(steps);
+  steps_watched_ = kStepsUntilStallsArrive;
+  stalls_before_ = total_nanos;
+  expected_stalls_ = 0;
+  const auto [forward, whole] = ForwardAndStepNanos();
+  if (excess <= 0.01 * whole || link_share_ <= kLeastLinkShare) return;
+  link_share_ *= std::clamp(forward / (forward + excess), 0.8, 0.97);
+  plans_.Outdate();
 }
 
 void KnownStep::LearnMemory(MemoryTrace trace) {
@@ -231,6 +262,7 @@ StepProfile KnownStep::Profile(const StepProfile::Rates& rates, double scale,
   };
   StepProfile profile = outline_;
   profile.rates = rates;
+  profile.rates.download = std::max(link_share_ * rates.download, 1e6);
   profile.pinned_limit = surroundings.pinned_limit;
   for (StepProfile::Item& item : profile.items) {
     if (scale == 1) break;
@@ -247,6 +279,7 @@ StepProfile KnownStep::Profile(const StepProfile::Rates& rates, double scale,
     item.coded_size = static_cast<size_t>(
         std::ceil(coded_fractions_[i] * static_cast<double>(item.span_size)));
   }
+  std::vector<uint32_t> call_events;
   if (!memory_.empty()) profile.memory.resize(profile.events.size());
   auto timed = call_nanos_.begin();
   uint32_t call = 0;
@@ -260,7 +293,11 @@ StepProfile KnownStep::Profile(const StepProfile::Rates& rates, double scale,
       profile.memory[i] =
           memory_.At(call, scale * total_bytes_, surroundings.level);
     }
+    call_events.push_back(i);
     ++call;
+  }
+  for (size_t i = 0; i < memory_.last_held().size(); ++i) {
+    profile.items[i].let_go = call_events[memory_.last_held()[i]] + 1;
   }
   return profile;
 }

@@ -67,6 +67,12 @@ class KnownStep {
     return plan != nullptr && plan == roomy_.get();
   }
 
+  // Takes in the time for which compute has waited for copies, ever, after a
+  // step under `plan`. If that keeps exceeding the plan's own estimate, later
+  // plans count on less of PCIe.
+  void LearnStalls(const std::shared_ptr<const Plan>& plan,
+                   int64_t total_nanos);
+
   void LearnMemory(MemoryTrace trace);
   const MemoryModel& memory() const { return memory_; }
 
@@ -120,6 +126,11 @@ class KnownStep {
   uint64_t departures_to_record_ = 1;
   uint64_t planned_count_ = 0;
   uint64_t sites_version_ = 0;
+
+  double link_share_ = 1;
+  uint64_t steps_watched_ = 0;
+  int64_t stalls_before_ = 0;
+  double expected_stalls_ = 0;
 
   PlanCache plans_;
   std::shared_ptr<const Plan> roomy_;

@@ -76,6 +76,11 @@ void Learner::EndStep() {
   const std::shared_ptr<KnownStep> kind = tracker_.End(timed_);
   observer_.EndStep(kind);
   if (trace && kind != nullptr) kind->LearnMemory(*std::move(trace));
+  if (kind != nullptr && SchedulesFetches(options_)) {
+    Timeline& timeline = engine_.timeline();
+    kind->LearnStalls(plan_, timeline.totals(kOffloadWaitTrack).nanos +
+                                 timeline.totals(kRestoreWaitTrack).nanos);
+  }
   if (records_operations()) operations_.EndStep(kind.get(), std::move(graph));
   planned_kind_ = nullptr;
   plan_ = nullptr;
@@ -87,7 +92,10 @@ Surroundings Learner::Around() const {
   const PinnedPool::Stats pool = engine_.pinned_pool().stats();
   const Scheduler::Ledger& own = scheduler_.ledger();
   const size_t others =
-      pool.live_bytes - std::min<size_t>(pool.live_bytes, own.host_plain + 2 * (own.host_coded + own.device_coded));
+      pool.live_bytes -
+      std::min<size_t>(
+          pool.live_bytes,
+          own.host_plain + 2 * (own.host_coded + own.device_coded));
   return {&operations_.sites(), meter_.level(), pool.limit_bytes - others};
 }
 

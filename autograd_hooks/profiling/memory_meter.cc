@@ -16,7 +16,7 @@ namespace ferry::internal {
 namespace {
 
 // A caching allocator cannot use all that it may take, because of gaps.
-constexpr double kUsableWithGaps = 0.92;
+constexpr double kUsableWithGaps = 0.95;
 
 // What an unknown step may allocate between two calls, in its largest tensors.
 constexpr int64_t kGuessedTensors = 8;
@@ -58,10 +58,15 @@ absl::Status MemoryMeter::Resolve(const MemoryReading& reading) {
   if (given_.share > 0) {
     limit_ = std::min(limit_, static_cast<size_t>(given_.share * total));
   }
+  SetTarget();
+  return absl::OkStatus();
+}
+
+void MemoryMeter::SetTarget() {
   // The margin is for the allocator's rounding, and for a replay's workspace.
   target_ = std::min(limit_ - std::min(limit_ / 64, 16 * kMiB),
-                     static_cast<size_t>(kUsableWithGaps * usable_));
-  return absl::OkStatus();
+                     static_cast<size_t>(kUsableWithGaps * usable_) -
+                         std::min(gaps_, usable_ / 4));
 }
 
 absl::Status MemoryMeter::BeginStep(bool measure) {
@@ -159,6 +164,16 @@ void MemoryMeter::BeginCall(bool is_use, std::optional<size_t> growth,
   const MemoryReading reading = Read();
   other_ = Signed(reading.in_use) - Signed(scheduler_.device_bytes());
   growth_ = growth;
+  // A large tensor needs a block of its own, to which the gaps contribute
+  // nothing.
+  const size_t large = usable_ / 64;
+  const size_t coming = growth.value_or(0);
+  if (coming > large && reading.fragmented > gaps_ + large &&
+      reading.in_use + coming + reading.fragmented >
+          kUsableWithGaps * usable_) {
+    gaps_ = reading.fragmented;
+    SetTarget();
+  }
   saved_bytes_ = saved_bytes;
   SetCeiling();
   if (!measuring_) return;
@@ -221,6 +236,11 @@ void MemoryMeter::Sample() {
   const MemoryReading reading = Read();
   Account(reading);
   Rebase(reading);
+}
+
+void MemoryMeter::NoteHeld(uint32_t item) {
+  if (item >= trace_.last_held.size()) trace_.last_held.resize(item + 1);
+  trace_.last_held[item] = trace_.calls.size() - 1;
 }
 
 void MemoryMeter::Resume() {

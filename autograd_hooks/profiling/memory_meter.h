@@ -69,11 +69,13 @@ class MemoryMeter {
   // the last reading as the trainer's, and Resume as Ferry's.
   void Sample();
   void Resume();
+  void NoteHeld(uint32_t item);
   void NoteRelease(size_t size) { released_ += static_cast<int64_t>(size); }
 
  private:
   MemoryReading Read() const;
   absl::Status Resolve(const MemoryReading& reading);
+  void SetTarget();
   absl::Status CheckLastStep(const MemoryReading& reading);
   void Account(const MemoryReading& reading);
   void Rebase(const MemoryReading& reading);
@@ -88,6 +90,7 @@ class MemoryMeter {
   size_t limit_ = kUnlimited;
   size_t target_ = kUnlimited;
   size_t usable_ = kUnlimited;
+  size_t gaps_ = 0;  // The most that fragmentation has taken at a peak.
   int64_t top_ = 0;
   uint64_t steps_ = 0;
   uint64_t steps_over_ = 0;

@@ -26,6 +26,8 @@ struct MemoryTrace {
   size_t saved_bytes = 0;
   size_t largest = 0;  // Of its tensors.
   std::vector<Call> calls;
+  // By item: the last call at which the trainer still held it.
+  std::vector<uint32_t> last_held;
 };
 
 // Predicts that memory for one kind of step. It has three parts: what is in use
@@ -50,6 +52,8 @@ class MemoryModel {
   // For a step that saves `saved_bytes`.
   size_t Growth(uint32_t call, double saved_bytes) const;
   StepProfile::Memory At(uint32_t call, double saved_bytes, Level level) const;
+
+  const std::vector<uint32_t>& last_held() const { return trace_.last_held; }
 
   // No call's other memory and growth add up to more.
   size_t Bound(double saved_bytes, Level level) const;

@@ -60,6 +60,9 @@ void OperationGraph::AddTo(StepProfile& profile, const Sites& sites) const {
     for (const uint32_t input : operation.inputs) {
       recipe.inputs.push_back(values[input].item);
       named[values[input].item] = true;
+      // Nobody has watched the trainer's hold on it, which lasts this long.
+      if (values[input].item < saved_items) continue;
+      profile.items[values[input].item].let_go = position + 1;
     }
     size_t size = 0;
     for (const uint32_t output : operation.outputs) {

@@ -71,6 +71,12 @@ const PlanCache::Entry* PlanCache::Highest() const {
   return &*std::ranges::max_element(entries_, {}, &Entry::pressure);
 }
 
+bool PlanCache::IsCurrent(const Plan& plan) const {
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    return entry.plan.get() == &plan && entry.version == version_;
+  });
+}
+
 const PlanCache::Entry* PlanCache::Searched() const {
   for (size_t i = entries_.size(); i-- > 0;) {
     const Entry& entry = entries_[i];

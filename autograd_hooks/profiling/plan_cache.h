@@ -44,6 +44,8 @@ class PlanCache {
   const Entry* AtLeast(double least) const;
   const Entry* Highest() const;
 
+  bool IsCurrent(const Plan& plan) const;
+
   // The latest up-to-date plan that came of a full search, or null.
   const Entry* Searched() const;
 

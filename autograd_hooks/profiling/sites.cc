@@ -45,7 +45,14 @@ void Sites::BeginProof(uint64_t site, absl::string_view name) {
   Site& known = sites_[site];
   ++known.pending;
   known.round = round_;
+  known.matched = false;
   if (known.name.empty()) known.name = std::string(name);
+}
+
+void Sites::Arrive(uint64_t site, bool replay_matched) {
+  Site& known = sites_[site];
+  --known.queued;
+  known.matched |= replay_matched;
 }
 
 void Sites::EndProof(uint64_t site, bool passed) {
@@ -76,7 +83,8 @@ void Sites::CountReplay(uint64_t site, size_t bytes) {
 std::vector<Recomputed> Sites::Totals() const {
   std::vector<Recomputed> totals;
   totals.reserve(totals_.size());
-  for (const auto& [name, total] : totals_) totals.emplace_back(total).name = name;
+  for (const auto& [name, total] : totals_)
+    totals.emplace_back(total).name = name;
   return totals;
 }
 

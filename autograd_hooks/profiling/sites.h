@@ -30,6 +30,9 @@ class Sites {
     uint32_t passes = 0;   // Proofs that have succeeded.
     uint32_t pending = 0;  // Proofs under way.
     uint32_t round = 0;    // Of the latest proof; see Sites::ProveAgain.
+    uint32_t queued = 0;   // Their comparisons that have yet to arrive.
+    bool matched =
+        false;  // Whether the latest proof's replay gave equal bytes.
     bool refuted = false;
     // The fastest replay at about the latest size.
     int64_t nanos = 0;
@@ -45,6 +48,8 @@ class Sites {
 
   bool NeedsProof(uint64_t site) const;
   void BeginProof(uint64_t site, absl::string_view name);
+  void Queue(uint64_t site) { ++sites_[site].queued; }
+  void Arrive(uint64_t site, bool replay_matched);
   void EndProof(uint64_t site, bool passed);
   void AddTime(uint64_t site, int64_t nanos, size_t bytes);
 

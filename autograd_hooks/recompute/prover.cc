@@ -47,7 +47,10 @@ absl::Status Prover::Queue(const Checksum& first, const Storage& storage,
     for (const ProofPtr& proof : proofs) proof->complete = false;
     return second.status();
   }
-  for (const ProofPtr& proof : proofs) ++proof->open;
+  for (const ProofPtr& proof : proofs) {
+    ++proof->open;
+    sites_.Queue(proof->site);
+  }
   comparisons_.push_back({first, **std::move(second), proofs, of_replay});
   return absl::OkStatus();
 }
@@ -141,6 +144,7 @@ absl::Status Prover::Collect() {
                           : "its input or its result was changed by a write "
                             "that the framework does not see");
       }
+      sites_.Arrive(proof->site, next.of_replay && proof->complete);
       Release(*proof);
     }
   }

@@ -86,7 +86,8 @@ absl::Status Recomputer::Prepare(Replay& replay) {
     replay.size_ += wanted.output.storage_size;
   }
   if (replay.recipe_.is_operation()) {
-    learner_.operations().sites().CountReplay(replay.recipe_.site, replay.size_);
+    learner_.operations().sites().CountReplay(replay.recipe_.site,
+                                              replay.size_);
   }
   replay.timed_ = engine_.trace() != nullptr ||
                   observer_.ShouldTime(replay.size_, replay.stream_);

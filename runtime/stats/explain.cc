@@ -146,11 +146,10 @@ class Advisor {
       Add(lossless ? "saved_tensors.device_budget"
                    : "saved_tensors.compression",
           waited, "Compute waited ", Lost(waited), " for saved tensors. ",
-          lossless && saved.recompute() == "AUTO"
-              ? "Use a smaller batch"
+          lossless && saved.recompute() == "AUTO" ? "Use a smaller batch"
           : lossless ? "Give norms and activations recompute functions or set "
                        "saved_tensors.recompute to AUTO"
-                   : "Set saved_tensors.compression to LOSSLESS",
+                     : "Set saved_tensors.compression to LOSSLESS",
           ", or raise saved_tensors.device_budget towards ",
           Setting(saved.peak_live_bytes()),
           "; `ferryctl plan` predicts the time at each budget.");

@@ -71,13 +71,14 @@ void AddHistory(const PolicyStats& more, PolicyStats& total) {
   total.steps += more.steps;
   total.planned_steps += more.planned_steps;
   total.recomputed.insert(total.recomputed.end(), more.recomputed.begin(),
- more.recomputed.end());
+                          more.recomputed.end());
   total.not_recomputed.insert(total.not_recomputed.end(),
                               more.not_recomputed.begin(),
                               more.not_recomputed.end());
   total.steps_over_limit += more.steps_over_limit;
   total.memory_limit_bytes =
       std::max(total.memory_limit_bytes, more.memory_limit_bytes);
+  total.step_need_bytes = std::max(total.step_need_bytes, more.step_need_bytes);
   if (more.step_ns > 0) {
     total.forward_ns = more.forward_ns;
     total.step_ns = more.step_ns;
@@ -194,6 +195,7 @@ void Fill(const PolicyStats& from, SavedTensorsStats& to) {
   }
   to.set_memory_limit_bytes(from.memory_limit_bytes);
   to.set_steps_over_limit(from.steps_over_limit);
+  to.set_step_need_bytes(from.step_need_bytes);
   to.set_forward_ns(from.forward_ns);
   to.set_step_ns(from.step_ns);
   to.set_offload_wait_ns(from.offload_wait_ns);

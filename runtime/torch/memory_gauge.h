@@ -26,9 +26,9 @@ class MemoryGauge {
   // to be the saved tensors and this much.
   void set_host_bytes(size_t bytes) { host_bytes_ = bytes; }
 
- private:
   FerryMemoryReading Read() const;
 
+ private:
   const c10::Device device_;
   std::atomic<double> usable_share_ = 1;
   std::atomic<size_t> host_bytes_ = 0;

@@ -182,7 +182,7 @@ std::string Json(const Recording& recording,
         &point == points.data() ? "" : ",", point.budget, step.step_nanos,
         point.slowdown(), step.peak_device_bytes, step.offloaded_bytes,
         step.coded_bytes, step.recomputed_bytes, step.pinned_bytes,
- RecomputeJson(step.recomputed));
+        RecomputeJson(step.recomputed));
   }
   return json + "\n]}\n";
 }
@@ -225,7 +225,8 @@ std::string Config(RuntimeOptions options, const BudgetPoint& point) {
       point.fits() ? ""
                    : "# Warning: more than the budget has to stay on the "
                      "device.\n",
-      WarnIfUntimed(step), RecomputeTable(step.recomputed, "# "), internal::MessageToText(config));
+      WarnIfUntimed(step), RecomputeTable(step.recomputed, "# "),
+      internal::MessageToText(config));
 }
 
 // The plan under a memory limit, or else under the recorded run's own settings.
@@ -283,7 +284,8 @@ absl::Status Plan(const Arguments& arguments, std::string& out) {
   }
   if (const auto text = arguments.flag("memory-limit")) {
     const absl::StatusOr<size_t> limit = ParseByteSize(*text);
-    if (!limit.ok()) return BadUsage(Annotate(limit.status(), "--memory-limit"));
+    if (!limit.ok())
+      return BadUsage(Annotate(limit.status(), "--memory-limit"));
     FERRY_ASSIGN_OR_RETURN(const std::string details,
                            Details(recording, std::min(*limit, kMaxBytes)));
     out += details;
@@ -342,7 +344,8 @@ Command PlanCommand() {
             "The same for the least budget that costs at most this: 1.1x or "
             "10%."},
            {"memory-limit", "SIZE",
-            "Prints the plan under this device.memory_limit, for a run that had "
+            "Prints the plan under this device.memory_limit, for a run that "
+            "had "
             "one."},
            {"output", "FILE", "Writes that config to FILE instead."},
            {"budgets", "A,B,...", "Prints the curve at these budgets only."},

@@ -19,8 +19,9 @@ std::string RecomputeTable(std::vector<Recomputed> recomputed,
                            absl::string_view prefix) {
   if (recomputed.empty()) return "";
   std::ranges::stable_sort(recomputed, std::greater(), &Recomputed::nanos);
-  std::string table = absl::StrFormat("%s%10s %11s %6s  %s\n", prefix, "time",
-                                      "recomputed", "runs", "module: operation");
+  std::string table =
+      absl::StrFormat("%s%10s %11s %6s  %s\n", prefix, "time", "recomputed",
+                      "runs", "module: operation");
   for (const Recomputed& total : recomputed) {
     absl::StrAppendFormat(&table, "%s%10s %11s %6d  %s\n", prefix,
                           internal::FormatNanos(total.nanos),

@@ -272,7 +272,8 @@ std::string Recomputation(const SavedTensorsStats& saved) {
   std::vector<Row> rows = {{"Module and operation", "Runs", "Bytes", "Time"}};
   for (const SavedTensorsStats::Recomputed& total : totals) {
     rows.push_back({total.name(), absl::StrCat(total.runs()),
-                    FormatBytes(total.bytes()), FormatNanos(total.device_ns())});
+                    FormatBytes(total.bytes()),
+                    FormatNanos(total.device_ns())});
   }
   std::string html = totals.empty() ? "" : Table(rows);
   for (const std::string& refusal : saved.not_recomputed()) {
@@ -300,8 +301,8 @@ std::string ReportPage(const RuntimeStats& stats,
           ? Charts(*trace)
           : Note("For charts of memory and PCIe traffic over a step, set "
                  "trace.path in the run's config and pass that file too."),
-      Stalls(stats, trace), Transfers(stats), Memory(stats), Recomputation(stats.saved_tensors()),
-      AllStatistics(stats), "</html>\n");
+      Stalls(stats, trace), Transfers(stats), Memory(stats),
+      Recomputation(stats.saved_tensors()), AllStatistics(stats), "</html>\n");
 }
 
 }  // namespace ferry::ferryctl

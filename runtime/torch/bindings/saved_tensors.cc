@@ -152,6 +152,10 @@ void BindSavedTensors(py::module_& module) {
            [](const Policy& policy, size_t bytes) {
              policy.gauge().set_host_bytes(bytes);
            })
+      .def(
+          "in_use",
+          [](const Policy& policy) { return policy.gauge().Read().in_use; },
+          py::call_guard<py::gil_scoped_release>())
       .def("counts", &Counts);
   py::class_<Saver, std::shared_ptr<Saver>>(module, "Saver")
       .def(py::init(&MakeSaver))

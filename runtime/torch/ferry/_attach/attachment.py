@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import warnings
 import weakref
@@ -14,7 +15,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ferry import _config, _tree
-from ferry._attach import structure
+from ferry._attach import allocator, structure
+from ferry._attach.room import Room
 from ferry._config import Config
 from ferry._runtime import Runtime
 from ferry._saved_tensors.hooks import SavedTensors
@@ -24,8 +26,9 @@ from ferry.errors import Error
 _NAMED_PASSES = 2
 # By this pass a step has been timed.
 _TIMED_PASS = 5
-# A model rarely replaces its buffers, so after the first passes they are listed only so often.
-_RELIST_EVERY = 256
+# So often, a pass is managed however much room it has. After those, and after the passes whose
+# number is a power of two, the model's buffers and the statistics are read again.
+_REFRESH_EVERY = 256
 
 _attached: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Attachment]]
 _attached = weakref.WeakKeyDictionary()
@@ -59,7 +62,8 @@ def attach(
             f"attach's second argument is an optimizer, not {optimizer!r}; "
             "give a limit as memory_limit=..."
         )
-    attachment = Attachment(model, optimizer, _config.with_memory_limit(config, memory_limit))
+    config = _config.with_memory_limit(config, memory_limit)
+    attachment = Attachment(model, optimizer, config, memory_limit is not None)
     if model in _attached and (earlier := _attached[model]()):
         earlier.close()
     _attached[model] = weakref.ref(attachment)
@@ -102,11 +106,15 @@ class Attachment:
     """What `ferry.attach` returns. As a context manager, it closes itself."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, config: Config
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        config: Config,
+        is_limited: bool,
     ) -> None:
         self._model, self._optimizer, self._config = model, optimizer, config
-        self._runtime = Runtime(config, structure.device_of(model.parameters()))
-        self._context: SavedTensors | None = None
+        self._is_limited = is_limited
+        self._start(structure.device_of(model.parameters()))
         self._thread = _Thread()
         self._passes = 0
         self._closed = self._checkpoints = self._advised = False
@@ -135,7 +143,7 @@ class Attachment:
         if self._closed:
             raise Error("this attachment is closed; call ferry.attach again")
         opener = object()
-        self._enter(opener, ())
+        self._enter(opener)
         try:
             yield
         finally:
@@ -172,54 +180,70 @@ class Attachment:
                 module.register_forward_hook(_Hook(self._pop_name)),
             ]
 
-    def _enter(self, opener: object, *arguments: Any) -> None:
+    def _enter(self, opener: object, *inputs: Any) -> None:
         thread = self._thread
         # Ctrl-C skips a module's forward hooks, and so leaves its pass open.
         self._leave(opener)
-        if (
-            thread.context is not None
-            or not torch.is_grad_enabled()
-            or torch._C._current_graph_task_id() != -1
-            # Under the program's own saved-tensor hooks, or torch.func, Ferry stands back.
-            or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-            or not torch._C._autograd._saved_tensors_hooks_is_enabled()
-        ):
+        if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
             return
-        context = self._prepare(arguments)
-        thread.names.clear()
-        thread.opener, thread.context = opener, context.__enter__()
+        is_module = isinstance(opener, nn.Module)
+        if thread.opener is None:
+            self._prepare(inputs)
+            thread.opener = opener
+            thread.names.clear()
+            if not (self._passes % _REFRESH_EVERY and self._room.begin_pass()):
+                self._manage()
+        if is_module and thread.context is None and not self._room.suffices_for(opener, inputs):
+            self._manage()
+        if is_module and self._passes <= _NAMED_PASSES:
+            self._room.note_managed(opener, inputs)
+
+    def _manage(self) -> None:
+        """Puts the rest of the open pass under the runtime."""
+        autograd = torch._C._autograd
+        # Under the program's own saved-tensor hooks, or torch.func, Ferry stands back.
+        if autograd._saved_tensors_hooks_is_enabled() and not (
+            autograd._top_saved_tensors_default_hooks(False)
+        ):
+            self._thread.context = self._context.__enter__()
 
     def _leave(self, opener: object, *_: Any) -> None:
         thread = self._thread
-        context = thread.context
-        if context is None or thread.opener is not opener:
+        if thread.opener is not opener:
             return
-        thread.opener = thread.context = None
-        context.__exit__(None, None, None)
+        context, thread.opener, thread.context = thread.context, None, None
+        if context is not None:
+            context.__exit__(*sys.exc_info())
 
-    def _prepare(self, arguments: Any) -> SavedTensors:
-        """Keeps up with the model, and returns the context for its next pass."""
+    def _start(self, device: torch.device) -> None:
+        self._runtime = Runtime(self._config, device)
+        self._context = self._runtime.saved_tensors(self._model)
+        self._room = Room(self._runtime)
+        if device.type == "cuda" and self._is_limited:
+            allocator.avoid_fragmentation()
+
+    def _prepare(self, inputs: Any) -> None:
+        """Keeps up with the model before a pass."""
         first = next(self._model.parameters(), None)
-        if self._runtime.device.type == "cpu" or getattr(first, "device", None) not in (
-            self._runtime.device,
-            torch.device("cpu"),
-        ):
-            device = structure.device_of([*self._model.parameters(), *_tree.tensors(arguments)])
-            if device != self._runtime.device:
-                self._runtime, self._context = Runtime(self._config, device), None
+        device = self._runtime.device
+        if device.type == "cpu" or not (first is None or first.is_cpu or first.device == device):
+            now = structure.device_of([*self._model.parameters(), *_tree.tensors(inputs)])
+            if now != device:
+                self._start(now)
         runtime = self._runtime
         if runtime.device.type == "cpu":
             runtime._policy.set_host_bytes(structure.lasting_bytes(self._model, self._optimizer))
-        if self._context is None or self._passes < _TIMED_PASS or not self._passes % _RELIST_EVERY:
-            self._context = runtime.saved_tensors(self._model)
 
         self._passes += 1
+        done = self._passes - 1
+        if done.bit_count() == 1 or done % _REFRESH_EVERY == 0:
+            self._context = runtime.saved_tensors(self._model)
+            self._room.update()
         if self._passes > _NAMED_PASSES:
             while self._name_hooks:
                 self._name_hooks.pop().remove()
         if self._checkpoints and not self._advised and self._passes >= _TIMED_PASS:
             self._advise_against_checkpointing()
-        return self._context
 
     def _set_name(self, name: str, starts_block: bool) -> None:
         # A module that runs forward during backward is being checkpointed.
@@ -229,6 +253,9 @@ class Attachment:
             context._saver.set_name(name, starts_block)
 
     def _begin_block(self, name: str, *_: Any) -> None:
+        thread = self._thread
+        if thread.opener is not None and thread.context is None and not self._room.remains():
+            self._manage()
         self._set_name(name, True)
 
     def _push_name(self, name: str, *_: Any) -> None:
