@@ -84,16 +84,28 @@ void KnownStep::Repeat(StepProfile& seen, bool timed) {
   resized_for_good_ = bytes != total_bytes_ && repeats_at_size_ >= 3;
 }
 
-void KnownStep::Learn(const Measurements& measurements) {
-  if (!measurements.call_nanos.empty()) {
-    const auto before = static_cast<double>(TotalNanos(call_nanos_));
-    const auto now = static_cast<double>(TotalNanos(measurements.call_nanos));
-    if (++timed_count_ <= kStepsToLearnRecipes ||
-        std::abs(now - before) > 0.05 * now) {
-      plans_.Outdate();
+void KnownStep::LearnTimes(std::vector<std::pair<uint32_t, int64_t>> nanos) {
+  // The host stalls in timed steps, to pin memory or to grow the allocator's
+  // pool, and a plan that took those pauses for compute would copy too much.
+  if (has_operations() && timed_bytes_ == total_bytes_ &&
+      nanos.size() == call_nanos_.size()) {
+    for (size_t i = 0; i < nanos.size(); ++i) {
+      const int64_t before = call_nanos_[i].second;
+      nanos[i].second = std::min(nanos[i].second, before + before / 32);
     }
-    call_nanos_ = measurements.call_nanos;
   }
+  const auto before = static_cast<double>(TotalNanos(call_nanos_));
+  const auto now = static_cast<double>(TotalNanos(nanos));
+  if (++timed_count_ <= kStepsToLearnRecipes ||
+      std::abs(now - before) > (has_operations() ? 0.02 : 0.05) * now) {
+    plans_.Outdate();
+  }
+  call_nanos_ = std::move(nanos);
+  timed_bytes_ = total_bytes_;
+}
+
+void KnownStep::Learn(const Measurements& measurements) {
+  if (!measurements.call_nanos.empty()) LearnTimes(measurements.call_nanos);
   for (const auto& [recipe, nanos] : measurements.recipe_nanos) {
     recipe_nanos_[recipe] = std::max<int64_t>(nanos, 1);
   }

@@ -101,6 +101,7 @@ class KnownStep {
   static constexpr uint64_t kStepsToSettle = 100;
 
   void Adopt(StepProfile& seen);
+  void LearnTimes(std::vector<std::pair<uint32_t, int64_t>> nanos);
   bool has_operations() const {
     return graph_ != nullptr && !graph_->operations.empty();
   }
@@ -114,6 +115,7 @@ class KnownStep {
   uint64_t count_at_resize_ = 0;
   uint64_t timed_count_ = 0;
   std::vector<std::pair<uint32_t, int64_t>> call_nanos_;
+  size_t timed_bytes_ = 0;  // The size of the step that they were measured in.
   std::vector<int64_t> recipe_nanos_;
   std::vector<double> coded_fractions_;  // 0 where not known.
   size_t last_bytes_ = 0;                // Of the latest step.

@@ -15,8 +15,12 @@
 namespace ferry::internal {
 namespace {
 
-// A caching allocator cannot use all that it may take, because of gaps.
-constexpr double kUsableWithGaps = 0.95;
+// A caching allocator cannot use all that it may take, because of the gaps
+// between tensors. Their sum depends on the number of tensors more than on the
+// size of the card.
+size_t UsableWithGaps(size_t usable) {
+  return usable - std::clamp(2816 * kMiB, usable / 20, usable / 8);
+}
 
 // What an unknown step may allocate between two calls, in its largest tensors.
 constexpr int64_t kGuessedTensors = 8;
@@ -64,9 +68,10 @@ absl::Status MemoryMeter::Resolve(const MemoryReading& reading) {
 
 void MemoryMeter::SetTarget() {
   // The margin is for the allocator's rounding, and for a replay's workspace.
-  target_ = std::min(limit_ - std::min(limit_ / 64, 16 * kMiB),
-                     static_cast<size_t>(kUsableWithGaps * usable_) -
-                         std::min(gaps_, usable_ / 4));
+  target_ =
+      std::min(limit_ - std::min(limit_ / 64, 16 * kMiB),
+               std::min(UsableWithGaps(usable_),
+                        usable_ - usable_ / 20 - std::min(gaps_, usable_ / 4)));
 }
 
 absl::Status MemoryMeter::BeginStep(bool measure) {
@@ -169,8 +174,7 @@ void MemoryMeter::BeginCall(bool is_use, std::optional<size_t> growth,
   const size_t large = usable_ / 64;
   const size_t coming = growth.value_or(0);
   if (coming > large && reading.fragmented > gaps_ + large &&
-      reading.in_use + coming + reading.fragmented >
-          kUsableWithGaps * usable_) {
+      reading.in_use + coming + reading.fragmented > UsableWithGaps(usable_)) {
     gaps_ = reading.fragmented;
     SetTarget();
   }

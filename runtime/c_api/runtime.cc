@@ -19,6 +19,10 @@
 #include "ferry/runtime/proto/config.pb.h"
 #include "ferry/runtime/runtime.h"
 
+#if FERRY_WITH_CUDA
+#include "ferry/memory/device/cuda/lasting_streams.h"
+#endif
+
 namespace ferry::c_api {
 
 // Weak, so that the tests' variant of libferry.so can offer `sim` as well.
@@ -40,6 +44,11 @@ class ForeignAllocator final : public DeviceAllocator {
  private:
   absl::StatusOr<Block> AllocateBlock(size_t size, Stream& stream) override {
     FERRY_RETURN_IF_ERROR(stream.device().health());
+#if FERRY_WITH_CUDA
+    if (stream.device().kind() == DeviceKind::kCuda) {
+      internal::MakeLasting(stream);
+    }
+#endif
     void* data = nullptr;
     FerryOwner owner = {};
     FERRY_RETURN_IF_ERROR(ToStatus(allocator_.allocate(

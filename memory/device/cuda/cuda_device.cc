@@ -106,15 +106,16 @@ class CudaDevice final : public Device {
     FERRY_RETURN_IF_ERROR(health());
     const DriverScope scope(ordinal_);
     FERRY_RETURN_IF_ERROR(Check(scope.current.error(), "cudaSetDevice"));
-    cudaStream_t handle = nullptr;
-    FERRY_RETURN_IF_ERROR(
-        Check(cudaStreamCreateWithPriority(
-                  &handle, cudaStreamNonBlocking,
-                  options.high_priority ? highest_priority_ : 0),
-              "cudaStreamCreateWithPriority"));
-    std::shared_ptr<Stream> stream =
-        std::make_shared<CudaStream>(shared_from_this(), events_, handle,
-                                     /*owned=*/true, options.may_be_captured);
+    const int priority = options.high_priority ? highest_priority_ : 0;
+    cudaStream_t handle = CudaStream::TakeLasting(ordinal_, priority);
+    const CudaStream::Origin origin = {priority, /*lasts=*/handle != nullptr};
+    if (handle == nullptr) {
+      FERRY_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(
+                                      &handle, cudaStreamNonBlocking, priority),
+                                  "cudaStreamCreateWithPriority"));
+    }
+    std::shared_ptr<Stream> stream = std::make_shared<CudaStream>(
+        shared_from_this(), events_, handle, origin, options.may_be_captured);
     streams_.FindOrAdd(handle, [&] { return stream; });
     return stream;
   }
@@ -133,7 +134,7 @@ class CudaDevice final : public Device {
     std::shared_ptr<Stream> stream = streams_.FindOrAdd(handle, [&] {
       is_new = true;
       return std::make_shared<CudaStream>(shared_from_this(), events_, handle,
-                                          /*owned=*/false,
+                                          std::nullopt,
                                           /*may_be_captured=*/true);
     });
     if (is_new && handle != nullptr) FERRY_RETURN_IF_ERROR(CheckOwner(*stream));

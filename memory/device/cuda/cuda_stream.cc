@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -20,6 +21,7 @@
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/cuda/copy_kernels.h"
+#include "ferry/memory/device/cuda/lasting_streams.h"
 #include "ferry/memory/device/cuda/native.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/device/strided_copy.h"
@@ -102,17 +104,51 @@ void DestroyEvents(CudaEventPools& pools) {
   }
 }
 
+namespace {
+
+// The handles that lasting streams have left behind, by GPU and priority.
+struct SpareStreams {
+  static SpareStreams& Get() {
+    static auto* const spare = new SpareStreams;
+    return *spare;
+  }
+
+  absl::Mutex mutex;
+  std::multimap<std::pair<int, int>, cudaStream_t> handles
+      ABSL_GUARDED_BY(mutex);
+};
+
+}  // namespace
+
+void MakeLasting(Stream& stream) {
+  static_cast<CudaStream&>(stream).MakeLasting();
+}
+
+cudaStream_t CudaStream::TakeLasting(int ordinal, int priority) {
+  SpareStreams& spare = SpareStreams::Get();
+  const MutexLock lock(&spare.mutex);
+  const auto node = spare.handles.extract({ordinal, priority});
+  return node.empty() ? nullptr : node.mapped();
+}
+
 CudaStream::CudaStream(std::shared_ptr<Device> device, CudaEventPools& events,
-                       cudaStream_t handle, bool owned, bool may_be_captured)
+                       cudaStream_t handle, std::optional<Origin> origin,
+                       bool may_be_captured)
     : Stream(std::move(device)),
       events_(events),
       handle_(handle),
       ordinal_(this->device().ordinal()),
-      owned_(owned),
+      origin_(origin),
       may_be_captured_(may_be_captured) {}
 
 CudaStream::~CudaStream() {
-  if (!owned_ || device().InForkedChild()) return;
+  if (!origin_ || device().InForkedChild()) return;
+  if (lasts_ || origin_->lasts) {
+    SpareStreams& spare = SpareStreams::Get();
+    const MutexLock lock(&spare.mutex);
+    spare.handles.emplace(std::pair(ordinal_, origin_->priority), handle_);
+    return;
+  }
   const ScopedCudaDevice current(ordinal_);
   const ScopedRelaxedCapture relaxed;
   device().Fail(

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -28,10 +29,22 @@ void DestroyEvents(CudaEventPools& pools);
 
 class CudaStream final : public Stream {
  public:
-  // Null is the legacy default stream.
+  // What an owned handle was created for.
+  struct Origin {
+    int priority = 0;
+    bool lasts = false;  // See MakeLasting.
+  };
+
+  // A handle that a lasting stream has left behind, or null.
+  static cudaStream_t TakeLasting(int ordinal, int priority);
+
+  // Null is the legacy default stream. A borrowed handle has no `origin`.
   CudaStream(std::shared_ptr<Device> device, CudaEventPools& events,
-             cudaStream_t handle, bool owned, bool may_be_captured);
+             cudaStream_t handle, std::optional<Origin> origin,
+             bool may_be_captured);
   ~CudaStream() override;
+
+  void MakeLasting() { lasts_ = true; }
 
   // The handle for CUDA calls: the same however default streams are compiled.
   cudaStream_t get() const {
@@ -74,7 +87,8 @@ class CudaStream final : public Stream {
   CudaEventPools& events_;
   cudaStream_t handle_;
   const int ordinal_;
-  const bool owned_;
+  const std::optional<Origin> origin_;
+  std::atomic<bool> lasts_ = false;
   const bool may_be_captured_;
   // Held across cudaEventRecord, so that `sequence_` follows stream order.
   absl::Mutex mutex_;

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -13,7 +14,10 @@ import ferry
 
 ROOT = Path(__file__).resolve().parents[3]
 # Arguments with which ferry.attach can keep nothing on the device.
-ZERO_BUDGET = {"memory_limit": None, "config": {"saved_tensors": {"device_budget": "0"}}}
+ZERO_BUDGET = {
+    "memory_limit": None,
+    "config": {"saved_tensors": {"device_budget": "0", "recompute": "AUTO"}},
+}
 
 
 def runtime(device, budget="unlimited", **saved_tensors):
@@ -25,9 +29,15 @@ def saved_stats(rt):
     return rt.stats()["saved_tensors"]
 
 
-def freed_bytes(rt):
-    """What Ferry has recomputed or offloaded."""
-    return saved_stats(rt)["recomputed_bytes"] + saved_stats(rt)["offloaded_bytes"]
+def recomputed_names(rt):
+    """The recorded operations that backward has run again, as "module: operation"."""
+    return {entry["name"] for entry in saved_stats(rt)["recomputed"]}
+
+
+def await_plan(rt):
+    """Waits for the device and the planner, as writing a profile does."""
+    with tempfile.TemporaryDirectory() as folder:
+        rt.write_profile(Path(folder, "profile.pb"))
 
 
 def bits(tensor):

@@ -1,13 +1,21 @@
 """One rank of test_distributed.py: trains with and without Ferry, and compares the weights."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
 from pathlib import Path
 
 import torch
-from helpers import assert_same_bits, deterministic, runtime, saved_stats
+from helpers import (
+    ZERO_BUDGET,
+    assert_same_bits,
+    deterministic,
+    recomputed_names,
+    runtime,
+    saved_stats,
+)
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 
@@ -56,7 +64,22 @@ def main():
                 rt = runtime(device, budget)
                 actual = train(kind, device, lambda m, rt=rt: rt.saved_tensors(m.parameters()))
                 assert_same_bits(actual, expected)
-        report[kind] = saved_stats(rt)
+            report[kind] = saved_stats(rt)
+
+            # With no blocks named, only FSDP's freeing of weights shows where its units end.
+            rt = runtime(device, 0, recompute="AUTO")
+            assert_same_bits(train(kind, device, lambda _, rt=rt: rt.saved_tensors()), expected)
+            assert {"addmm", "tanh"} <= recomputed_names(rt)
+
+            attach = functools.cache(lambda model: ferry.attach(model, **ZERO_BUDGET))
+            handles = []
+
+            def attached(model, attach=attach, handles=handles):
+                handles.append(attach(model))
+                return contextlib.nullcontext()
+
+            assert_same_bits(train(kind, device, attached), expected)
+            assert any(name.endswith(": addmm") for name in recomputed_names(handles[0].runtime))
     report["pinned_limit"] = rt.stats()["pinned_pool"]["limit_bytes"]
     Path(folder, f"{distributed.get_rank()}.json").write_text(json.dumps(report))
     distributed.destroy_process_group()

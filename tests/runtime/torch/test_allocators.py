@@ -7,7 +7,7 @@ import pytest
 from helpers import python_command
 
 PROGRAM = """
-    import copy, warnings
+    import copy, gc, warnings
     import ferry, torch
     from torch import nn
 
@@ -45,6 +45,12 @@ PROGRAM = """
             assert torch.equal(ours.grad.cpu(), theirs.grad.cpu())
     assert rt.stats()["saved_tensors"]["offloaded_bytes"] > 0
     rt.summary(), rt.advice(), rt.trim(), rt.free(spare)
+
+    # The allocator goes back to the streams that it has served, after their runtime has gone.
+    brief = ferry.Runtime('buffers { buffer { name: "b" numel: 10000000 } }')
+    del brief
+    gc.collect()
+    torch.cuda.empty_cache()
 """
 
 GPU_ALLOCATORS = {

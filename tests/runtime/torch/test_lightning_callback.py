@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import ZERO_BUDGET, assert_same_bits, deterministic, freed_bytes, saved_stats
+from helpers import ZERO_BUDGET, assert_same_bits, deterministic, recomputed_names, saved_stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -125,14 +125,14 @@ def test_a_job_is_unchanged(device, kind, settings):
     assert len(expected.losses) >= 24
     assert_same_bits(actual.losses, expected.losses)
     assert_same_bits(list(actual.parameters()), list(expected.parameters()))
-    assert freed_bytes(callback.runtime) > 0
+    assert recomputed_names(callback.runtime)
 
 
 def test_each_fit_attaches_and_detaches(device):
     callback, module, runtimes = FerryCallback(**ZERO_BUDGET), WithForward(), set()
     for _ in range(2):
         fit(module, device, [callback])
-        assert freed_bytes(callback.runtime) > 0
+        assert recomputed_names(callback.runtime)
         assert_detached(callback, module, device)
         runtimes.add(callback.runtime)
     assert len(runtimes) == 2
@@ -142,6 +142,6 @@ def test_a_failure_detaches(device):
     callback, module = FerryCallback(**ZERO_BUDGET), Failing()
     with pytest.raises(ValueError, match="a bad batch"):
         fit(module, device, [callback])
-    assert freed_bytes(callback.runtime) > 0
+    assert recomputed_names(callback.runtime)
     module.__class__ = Regression
     assert_detached(callback, module, device)

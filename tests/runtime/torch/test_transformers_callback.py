@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import ZERO_BUDGET, assert_same_bits, deterministic, freed_bytes, saved_stats
+from helpers import ZERO_BUDGET, assert_same_bits, deterministic, recomputed_names, saved_stats
 
 import ferry
 
@@ -111,14 +111,14 @@ def test_a_job_is_unchanged(settings, extra, lora):
     trainer = make_trainer(settings | extra, [callback], lora)
     assert callback.runtime is None
     assert_same_job(train(trainer), expected)
-    assert freed_bytes(callback.runtime) > 0
+    assert recomputed_names(callback.runtime)
     assert not is_attached(callback, trainer.model)
 
 
 def test_a_job_that_fits_moves_nothing(settings):
     callback = FerryCallback()
     assert_same_job(train(make_trainer(settings, [callback])), train(make_trainer(settings, [])))
-    assert freed_bytes(callback.runtime) == 0
+    assert not recomputed_names(callback.runtime)
 
 
 def test_a_checkpoint_resumes_without_ferry(settings, tmp_path):
@@ -177,4 +177,4 @@ def test_a_job_in_trl_is_unchanged(settings):
 
     callback = FerryCallback(**ZERO_BUDGET)
     assert_same_job(job([callback]), job([]))
-    assert freed_bytes(callback.runtime) > 0
+    assert recomputed_names(callback.runtime)

@@ -43,6 +43,8 @@ class Program:
     ahead: int | None  # None: no rt.batches.
     lag: int | None  # None: no readback.
     actions: tuple[Action, ...]
+    memory_limit: str | None = None
+    attached: bool = False  # By ferry.attach, in place of rt.saved_tensors.
 
 
 # For each kind of action, its weight and its variants.
@@ -100,7 +102,7 @@ def generate(seed):
         "compression": rng.choice(["OFF", "LOSSLESS"]),
         "min_size": rng.choice(["0", "0", "1KiB"]),
     }
-    return Program(
+    program = Program(
         seed=seed,
         blocks=tuple(
             _block(rng, checkpoints, recomputes, streams) for _ in range(rng.randint(2, 4))
@@ -119,6 +121,20 @@ def generate(seed):
         lag=_maybe(rng, 0.6, [0, 1, 3]),
         actions=_actions(rng, streams),
     )
+    if program.saved_tensors is None or rng.random() < 0.4:
+        return program
+    # The limit leaves the saved tensors from nothing to plenty, beside what has to stay.
+    limit = _maybe(rng, 0.4, ["auto", "fits", "tight"])
+    budget = "unlimited" if limit and rng.random() < 0.7 else saved_tensors["device_budget"]
+    # Plans come after a few steps of one kind.
+    steady = (Action("train", "plain", 0, seed),) * rng.choice([0, 0, 5])
+    return dataclasses.replace(
+        program,
+        saved_tensors=saved_tensors | {"recompute": "AUTO", "device_budget": budget},
+        memory_limit=limit,
+        attached=rng.random() < 0.5,
+        actions=steady + program.actions,
+    )
 
 
 def _without_each(items):
@@ -130,8 +146,8 @@ def simpler(program):
     replace = dataclasses.replace
     for actions in _without_each(program.actions):
         yield replace(program, actions=actions)
-    for name in ("saved_tensors", "slots", "ahead", "lag", "autocast"):
-        off = False if name == "autocast" else None
+    for name in ("saved_tensors", "slots", "ahead", "lag", "memory_limit", "autocast", "attached"):
+        off = False if name in ("autocast", "attached") else None
         if getattr(program, name) is not off:
             yield replace(program, **{name: off})
     if any(action.stream for action in program.actions):

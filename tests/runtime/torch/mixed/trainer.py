@@ -26,6 +26,28 @@ def _padded_bytes(tensors):
     return sum(-(-tensor.nbytes // 256) * 256 for tensor in tensors)
 
 
+def _memory_limit(program, device):
+    if program.memory_limit == "auto":
+        return "auto"
+    tight = program.memory_limit == "tight"
+    if device.type == "cpu":
+        return str(program.rows * (2 << 10) if tight else 1 << 30)
+    # A GPU's libraries take workspaces, so no limit there is both tight and safe.
+    room = (1 << 20) + program.rows * (16 << 10) if tight and device.type == "sim" else 1 << 30
+    return str(torch.get_device_module(device).memory_allocated() + room)
+
+
+class Wrapper(torch.nn.Module):
+    """Calls a model, for `ferry.attach` to hook."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.anchor = torch.nn.Parameter(torch.zeros(1).to(device))
+
+    def forward(self, model, inputs):
+        return model(inputs)
+
+
 class Trainer:
     """Each public method but `run` is a kind of action.
 
@@ -40,7 +62,16 @@ class Trainer:
         self.program, self.device = program, device
         self.seen, self.interrupted, self.doing = {}, [], "start"
         config = {"saved_tensors": program.saved_tensors or {}, "transfer": program.transfer}
-        self.rt = ferry.Runtime(config, device) if with_ferry else None
+        if program.memory_limit:
+            config["device"] = {"memory_limit": _memory_limit(program, device)}
+        # An attachment makes the runtime, which the model needs before it can be built.
+        self.wrapper = Wrapper(device)
+        self.attachment = self.rt = None
+        if with_ferry and program.attached:
+            self.attachment = ferry.attach(self.wrapper, memory_limit=None, config=config)
+            self.rt = self.attachment.runtime
+        elif with_ferry:
+            self.rt = ferry.Runtime(config, device)
         self.setting = Setting(program, device, self.rt)
         self.streams = [current_stream(device), new_stream(device)]
 
@@ -77,6 +108,8 @@ class Trainer:
                 self.setting.maybe_delay()
                 getattr(self, action.kind)(action.how)
         self.doing = "the end"
+        if self.attachment:
+            self.attachment.close()
         self.streams[0].wait_stream(stream)
         if self.readback:
             self._note_results(self.readback.flush())
@@ -133,9 +166,9 @@ class Trainer:
 
     def _loss(self, inputs, target, model=None):
         model = model or self.model
-        saving = self.rt and self.program.saved_tensors
+        saving = self.rt and self.program.saved_tensors and not self.attachment
         with self.rt.saved_tensors() if saving else contextlib.nullcontext(), self._autocast():
-            return (model(inputs).float() - target).square().mean()
+            return (self.wrapper(model, inputs).float() - target).square().mean()
 
     def _passes(self):
         self._loss(self.probe, self.probe).backward()
