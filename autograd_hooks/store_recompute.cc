@@ -186,7 +186,7 @@ absl::Status Store::EndLineage(Call& call) {
     }
     // With no bytes, nothing shows whether the trainer still has the storage.
     const bool unseen = stored != nullptr && stored->recomputable &&
-                        !stored->unfinished &&
+                        stored->recipe->is_operation() && !stored->unfinished &&
                         stored->handles == stored->readers.size();
     if (held || unseen) {
       status.Update(DetachReaders(call, *stored, FreshIdentity(), value.item));

@@ -165,6 +165,14 @@ class Recorder {
     store_->UpdateInterests();
     if (!replayable) return absl::OkStatus();
     const OperationLog::Advice advice = learner.operations().Advise(hash_);
+    // New code might write to the results of operations that were proven
+    // without it. So those keep their bytes, unless they are being proven
+    // again.
+    if (advice.departs && relied_on_proofs_) {
+      FERRY_RETURN_IF_ERROR(store_->EndLineage(call));
+      relied_on_proofs_ = false;
+    }
+    relied_on_proofs_ |= advice.role == Role::kPlanned && !advice.prove;
     if ((advice.role == Role::kUnused && !advice.prove &&
          learner.operations().recording() == nullptr) ||
         store_->scopes_.Current().placement == Placement::kExclude) {
@@ -423,6 +431,7 @@ class Recorder {
   std::string name_;
   std::string block_name_;
   bool in_block_ = false;
+  bool relied_on_proofs_ = false;
   uint64_t step_ = 0;
   uint64_t hash_ = 0;
   Begun begun_;

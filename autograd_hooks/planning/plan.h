@@ -58,6 +58,7 @@ struct Plan {
   double effort = 0;
   // The time for which compute is expected to wait for copies.
   double stall_nanos = 0;
+  bool exceeds_pinned_limit = false;
   // False to fetch only on demand, which shows what room fetches could use.
   bool prefetches = true;
 };

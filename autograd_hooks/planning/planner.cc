@@ -32,6 +32,9 @@ constexpr double kPinnedShare = 0.9;
 constexpr double kNanosPerPinnedByte = 1e-4;
 constexpr double kNanosPerExcessByte = 10;
 
+// A step that needs more than the pinned limit fails.
+constexpr double kNanosOfFailure = 1e15;
+
 struct Candidate {
   std::shared_ptr<const Plan> plan;
   double cost = std::numeric_limits<double>::infinity();
@@ -166,6 +169,8 @@ class Planner {
     const double excess = std::max(0.0, pinned - pinnable) + result.overshoot;
     tried.cost = result.nanos + tried.host_nanos +
                  kNanosPerPinnedByte * pinned + kNanosPerExcessByte * excess;
+    const bool fails = result.peak_pinned > profile_.pinned_limit;
+    if (fails) tried.cost += kNanosOfFailure;
     tried.moves = result.ledger.offloads > 0 || result.overshoot > 0;
     tried.pins_much = pinned > pinnable / 2;
     if (tried.cost < best_.cost) best_ = std::move(tried);
@@ -233,7 +238,12 @@ std::shared_ptr<const Plan> MakePlan(const StepProfile& measured,
   if (best.plan->effort > 0 && is_cut) also_try(4 * segment, compress);
   if (pins_much && compress) also_try(segment, false);
   if (pins_much && compress && is_cut) also_try(4 * segment, false);
-  return WithSlack(best.plan, measured, options);
+  if (best.cost >= kNanosOfFailure && is_cut) also_try(kMaxBytes, false);
+  if (best.cost < kNanosOfFailure)
+    return WithSlack(best.plan, measured, options);
+  const auto failing = std::make_shared<Plan>(*best.plan);
+  failing->exceeds_pinned_limit = true;
+  return failing;
 }
 
 }  // namespace ferry::internal

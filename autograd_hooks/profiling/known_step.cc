@@ -262,7 +262,10 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
     best =
         has_operations() ? plans_.AtLeast(pressure / 1.02) : plans_.Highest();
   }
-  if (best == nullptr) return nullptr;
+  if (best == nullptr ||
+      (has_operations() && best->plan->exceeds_pinned_limit)) {
+    return nullptr;
+  }
   if (scale == 1) active_recipes_ = best->plan->active_recipes;
   return best->plan;
 }

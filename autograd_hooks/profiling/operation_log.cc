@@ -70,7 +70,7 @@ OperationLog::Advice OperationLog::Advise(uint64_t site) {
   if (graph_ == nullptr) return advice;
   const auto found = graph_->by_site.find(site);
   if (found == graph_->by_site.end()) {
-    departed_ = true;
+    departed_ = advice.departs = true;
     return advice;
   }
   const bool active =

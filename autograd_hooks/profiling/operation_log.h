@@ -29,6 +29,8 @@ class OperationLog {
   struct Advice {
     Role role = Role::kUnused;
     bool prove = false;
+    bool departs =
+        false;  // There is a plan, and it does not know the operation.
     // Where the plan's graph has it, or null.
     const OperationGraph::Operation* planned = nullptr;
   };

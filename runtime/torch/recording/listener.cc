@@ -150,7 +150,7 @@ void AnnounceWrites(const Operator& op, Arguments arguments,
         if (!pass->weights().empty()) pass->weights().BeforeWrite(tensor);
       });
     } catch (const std::exception&) {
-      pass->Fail(std::current_exception());
+      pass->Fail(std::current_exception(), /*lasts=*/true);
     }
   }
 }
@@ -183,7 +183,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
     try {
       outermost->recorded = RecordedCall::Begin(*pass, op, arguments);
     } catch (const std::exception&) {
-      pass->Fail(std::current_exception());
+      pass->Fail(std::current_exception(), /*lasts=*/false);
     }
     const bool informed =
         outermost->recorded != nullptr && outermost->recorded->overwrites();

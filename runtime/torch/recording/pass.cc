@@ -102,15 +102,16 @@ void Pass::BeforeOverwrite(const at::TensorBase& tensor, bool as_input) {
                            runtime().CurrentStream()));
 }
 
-void Pass::Fail(std::exception_ptr failure) {
+void Pass::Fail(std::exception_ptr failure, bool lasts) {
   const std::lock_guard lock(mutex_);
   if (!failed_.exchange(true)) failure_ = std::move(failure);
+  failure_lasts_ |= lasts;
 }
 
 void Pass::ThrowIfFailed() {
   if (!failed_.load(std::memory_order_relaxed)) return;
   const std::lock_guard lock(mutex_);
-  std::rethrow_exception(failure_);
+  if (failed_.exchange(failure_lasts_)) std::rethrow_exception(failure_);
 }
 
 void Pass::NoteMathSite(uint64_t site) {

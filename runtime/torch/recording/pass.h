@@ -60,7 +60,9 @@ class Pass : public std::enable_shared_from_this<Pass> {
   void BeforeOverwrite(const at::TensorBase& tensor, bool as_input);
 
   // The callback cannot throw, so its first exception waits for the next save.
-  void Fail(std::exception_ptr failure);
+  // One that `lasts` has left replays unprotected, and so fails every save and
+  // use.
+  void Fail(std::exception_ptr failure, bool lasts);
   void ThrowIfFailed();
 
   void NoteMathSite(uint64_t site);
@@ -90,6 +92,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
 
   std::mutex mutex_;
   std::exception_ptr failure_;
+  bool failure_lasts_ = false;
   std::atomic<bool> failed_ = false;
   std::vector<uint64_t> math_sites_;
 };

@@ -198,7 +198,7 @@ void RecordedCall::End(const std::vector<c10::IValue>& results) {
   try {
     Report(results);
   } catch (const std::exception&) {
-    pass->Fail(std::current_exception());
+    pass->Fail(std::current_exception(), /*lasts=*/false);
   }
 }
 

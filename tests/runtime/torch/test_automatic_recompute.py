@@ -222,18 +222,24 @@ def test_an_unseen_write_is_found_before_a_replay_is_relied_on(device, target):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the host cannot write to a GPU's memory")
 def test_replays_are_proven_again_when_the_operations_change(device):
-    w = matrix(device, 64)
-    rt = automatic(device)
+    w = matrix(device, 2048)
+    # Only recompute can meet this budget, with so little pinned memory.
+    rt = automatic(device, "18MiB")
 
     def forward(changed):
-        x = w * 2 + 1
-        if changed:
-            write_unseen(x)
-            x = x.neg()
-        return x.sin().cos()
+        loss = 0
+        for index in range(8):
+            x = w * 2 + index
+            if changed and index == 0:
+                write_unseen(x)
+                x = x.neg()
+            loss = loss + x.sin().sum()
+        return loss
 
     check(rt, lambda: forward(False), [w])
+    before = saved_stats(rt)["recomputed_bytes"]
     check(rt, lambda: forward(True), [w])
+    assert 0 < before < saved_stats(rt)["recomputed_bytes"]
     assert saved_stats(rt)["not_recomputed"]
 
 
