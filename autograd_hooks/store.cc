@@ -599,7 +599,7 @@ absl::StatusOr<StepProfile> Store::Profile() {
     outstanding = observer_.Outstanding();
   }
   FERRY_RETURN_IF_ERROR(outstanding.Synchronize());
-  FERRY_RETURN_IF_ERROR(MeasureBandwidth(*engine_));
+  if (Fits(kProbeSize)) FERRY_RETURN_IF_ERROR(MeasureBandwidth(*engine_));
   const MutexLock lock(&mutex_);
   FERRY_RETURN_IF_ERROR(observer_.Collect());
   FERRY_RETURN_IF_ERROR(recomputer_.prover().Collect());

@@ -256,6 +256,15 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
     plans_.Start(pressure * more, Profile(rates, scale * more, surroundings),
                  options, Hints(scale, options));
   }
+  // A longer batch than any so far should find a plan too.
+  highest_pressure_ = std::max(highest_pressure_, pressure);
+  if (scale != 1 && has_operations() && !plans_.is_busy() && plans_.Highest()) {
+    const double next = 1.08 * plans_.Highest()->pressure;
+    if (next < 1.25 * highest_pressure_) {
+      plans_.Start(next, Profile(rates, scale * next / pressure, surroundings),
+                   options, {});
+    }
+  }
   const PlanCache::Entry* best = plans_.AtLeast(least);
   // With too little to recompute, a step does better with no plan.
   if (best == nullptr) {

@@ -135,6 +135,7 @@ class KnownStep {
   double expected_stalls_ = 0;
 
   PlanCache plans_;
+  double highest_pressure_ = 0;
   std::shared_ptr<const Plan> roomy_;
   std::vector<bool> active_recipes_;  // In the last plan for scale 1.
   bool planned_with_all_recipes_ = false;

@@ -18,8 +18,6 @@
 namespace ferry::internal {
 namespace {
 
-constexpr size_t kProbeSize = 16 * kMiB;
-
 void SetRate(double& rate, uint64_t bytes, int64_t nanos) {
   if (bytes == 0 || nanos <= 0) return;
   rate = std::max(
@@ -126,8 +124,13 @@ void Learner::SetCeiling(bool is_use) {
   const KnownStep* kind = tracker_.expected();
   std::optional<size_t> growth;
   if (kind != nullptr && !kind->memory().empty()) {
-    growth = kind->memory().Growth(
-        tracker_.calls() - 1, tracker_.steepest_scale() * kind->total_bytes());
+    const uint32_t call = tracker_.calls() - 1;
+    const double bytes = tracker_.steepest_scale() * kind->total_bytes();
+    // Filling the memory, only to empty it again for the logits, would leave
+    // the allocator gaps where it needs large blocks.
+    growth = plan_ == nullptr && !is_use
+                 ? kind->memory().GrowthToPeak(call, bytes)
+                 : kind->memory().Growth(call, bytes);
   }
   meter_.BeginCall(is_use, growth, tracker_.seen_bytes());
 }

@@ -106,8 +106,10 @@ class Learner {
   std::shared_ptr<const Plan> plan_;
 };
 
-// Copies a block to the device and back, if too little has been copied so far
-// to give the PCIe bandwidth. Blocks.
+inline constexpr size_t kProbeSize = 16 * kMiB;
+
+// Copies a block of that size to the device and back, if too little has been
+// copied so far to give the PCIe bandwidth. Blocks.
 absl::Status MeasureBandwidth(TransferEngine& engine);
 
 }  // namespace ferry::internal

@@ -86,6 +86,7 @@ absl::Status MemoryMeter::BeginStep(bool measure) {
     FERRY_RETURN_IF_ERROR(CheckLastStep(reading));
   }
   ++steps_;
+  includes_saved_ = reading.includes_saved;
   top_ = std::max(top_, base);
   measuring_ = measure;
   peak_at_begin_ = reading.peak_in_use;
@@ -173,7 +174,8 @@ void MemoryMeter::BeginCall(bool is_use, std::optional<size_t> growth,
   // nothing.
   const size_t large = usable_ / 64;
   const size_t coming = growth.value_or(0);
-  if (coming > large && reading.fragmented > gaps_ + large &&
+  if (coming > large && trace_.largest > large &&
+      reading.fragmented > gaps_ + large &&
       reading.in_use + coming + reading.fragmented > UsableWithGaps(usable_)) {
     gaps_ = reading.fragmented;
     SetTarget();
@@ -195,7 +197,7 @@ void MemoryMeter::Update() {
 
 void MemoryMeter::Adopt(size_t size) {
   NoteSize(size);
-  if (gauge_().includes_saved) {
+  if (includes_saved_) {
     other_ -= Signed(size);
     if (measuring_ && !trace_.calls.empty()) trace_.calls.back().other = other_;
   }

@@ -94,6 +94,7 @@ class MemoryMeter {
   int64_t top_ = 0;
   uint64_t steps_ = 0;
   uint64_t steps_over_ = 0;
+  bool includes_saved_ = true;
   bool measure_next_ = false;
   size_t peak_at_begin_ = 0;
   size_t peak_at_end_ = 0;

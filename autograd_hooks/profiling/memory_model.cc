@@ -42,6 +42,12 @@ bool MemoryModel::Learn(MemoryTrace trace) {
     working_.push_back(trace.calls[i].other - trace.base - lasting[i]);
     peak = std::max(peak, working_.back() + trace.calls[i].growth);
   }
+  to_peak_.resize(working_.size());
+  int64_t ahead = 0;
+  for (size_t i = working_.size(); i-- > 0;) {
+    ahead = std::max(ahead, working_[i] + trace.calls[i].growth);
+    to_peak_[i] = ahead - working_[i];
+  }
   changed |= std::abs(peak - peak_working_) > peak / 32;
   peak_working_ = peak;
   trace_ = std::move(trace);
@@ -59,6 +65,11 @@ double MemoryModel::Scaled(int64_t bytes, double saved_bytes) const {
 size_t MemoryModel::Growth(uint32_t call, double saved_bytes) const {
   // The allocator rounds sizes differently from step to step.
   const int64_t growth = trace_.calls[call].growth;
+  return static_cast<size_t>(Scaled(growth + growth / 32, saved_bytes));
+}
+
+size_t MemoryModel::GrowthToPeak(uint32_t call, double saved_bytes) const {
+  const int64_t growth = to_peak_[call];
   return static_cast<size_t>(Scaled(growth + growth / 32, saved_bytes));
 }
 

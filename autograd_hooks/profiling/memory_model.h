@@ -51,6 +51,8 @@ class MemoryModel {
 
   // For a step that saves `saved_bytes`.
   size_t Growth(uint32_t call, double saved_bytes) const;
+  // The same up to the highest point that is still to come.
+  size_t GrowthToPeak(uint32_t call, double saved_bytes) const;
   StepProfile::Memory At(uint32_t call, double saved_bytes, Level level) const;
 
   const std::vector<uint32_t>& last_held() const { return trace_.last_held; }
@@ -63,6 +65,7 @@ class MemoryModel {
 
   MemoryTrace trace_;
   std::vector<int64_t> working_;  // By call.
+  std::vector<int64_t> to_peak_;
   // From the step that added most, with its largest single rise.
   std::vector<int64_t> gradients_;
   int64_t largest_gradient_ = 0;

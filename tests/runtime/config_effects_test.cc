@@ -127,6 +127,26 @@ int64_t Codes(const Run& run) {
   return run.runtime.stats().saved_tensors().codec_input_bytes() > 0;
 }
 
+int64_t RunsOfALongChain(const Run& run) {
+  SavedTensors& policy = run.runtime.saved_tensors();
+  int64_t runs = 0;
+  const auto again = [&](absl::Span<const Tensor>, Stream&) {
+    ++runs;
+    return std::vector{run.Bytes(4 * kKiB)};
+  };
+  Tensor value = run.Bytes(4 * kKiB);
+  std::vector<Recipe> chain;
+  for (int i = 0; i < 12; ++i) {
+    chain.push_back(ValueOrDie(policy.Declare({value}, again, run.stream)));
+    value = run.Bytes(4 * kKiB);
+    FERRY_EXPECT_OK(chain.back().Produces(0, value));
+  }
+  FERRY_EXPECT_OK(SavedTensors::Unpack(
+                      ValueOrDie(policy.Pack(value, run.stream)), run.stream)
+                      .status());
+  return runs;
+}
+
 int64_t CatchesAWrongRecipe(const Run& run) {
   SavedTensors& policy = run.runtime.saved_tensors();
   const Tensor input = run.Bytes(4 * kKiB);
@@ -249,6 +269,10 @@ std::vector<Effect> Effects() {
       {"saved_tensors.min_size",
        "saved_tensors { device_budget: '0' min_size: $ }", Offloads, "'64k'", 1,
        "'65k'", 0},
+      {"saved_tensors.recompute", "saved_tensors { recompute: $ }",
+       RunsOfALongChain, "DECLARED", 3, "AUTO", 12},
+      {"device.memory_limit", "device { memory_limit: '$' }", Offloads,
+       "512KiB", 1, "auto", 0},
       {"saved_tensors.compression",
        "saved_tensors { device_budget: '0' compression: $ }", Codes, "OFF", 0,
        "LOSSLESS", 1},

@@ -11,6 +11,7 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -31,6 +32,7 @@ thread_local Inside inside = Inside::kNothing;
 // Marks the call that set `inside`.
 struct Outermost final : at::ObserverContext {
   std::unique_ptr<RecordedCall> recorded;
+  std::optional<at::DisableRecordFunctionGuard> quiet;
 };
 
 std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call);
@@ -94,7 +96,7 @@ class Listener {
   }
 
   void Sample() {
-    if (!samples_.load(std::memory_order_relaxed)) return;
+    if (!samples()) return;
     Unlocked([&] {
       const TorchRuntime* last = nullptr;
       for (const std::shared_ptr<Pass>& pass : Living()) {
@@ -115,6 +117,7 @@ class Listener {
     Unlocked([&] { Update(); });
   }
 
+  bool samples() const { return samples_.load(std::memory_order_relaxed); }
   bool forked() const { return forked_.load(std::memory_order_relaxed); }
 
  private:
@@ -190,6 +193,11 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
     if (writes) AnnounceWrites(op, arguments, informed ? pass : nullptr, false);
   });
   inside = op.kind == Operator::Kind::kPure ? Inside::kPure : Inside::kOpaque;
+  // Reporting its parts would cost more than it does, unless a profiler is on.
+  if (inside == Inside::kPure && !listener.samples() &&
+      !at::hasThreadLocalCallbacks()) {
+    outermost->quiet.emplace();
+  }
   return outermost;
 }
 
@@ -199,7 +207,8 @@ void OnEnd(const at::RecordFunction& call, at::ObserverContext* context) {
   listener.Sample();
   if (context == nullptr) return;
   inside = Inside::kNothing;
-  auto& recorded = static_cast<Outermost*>(context)->recorded;
+  auto& [recorded, quiet] = *static_cast<Outermost*>(context);
+  quiet.reset();
   if (recorded == nullptr) return;
   Unlocked([&] {
     recorded->End(call.outputs());

@@ -1,6 +1,7 @@
 #include "ferry/runtime/torch/recording/weights.h"
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -105,7 +106,8 @@ void Weights::BeforeWrite(const at::TensorBase& tensor) {
 
 bool Weights::NoticeResharding() {
   if (empty()) return false;
-  std::vector<std::shared_ptr<Weight>> held;  // Dropped after the lock.
+  // Dropped after the lock.
+  c10::SmallVector<std::shared_ptr<Weight>, kLatestWeights> held;
   const auto is_freed = [&](const std::weak_ptr<Weight>& known) {
     const auto& weight = held.emplace_back(known.lock());
     return weight != nullptr && weight->storage.nbytes() == 0;

@@ -76,9 +76,9 @@ def test_the_loop_is_unchanged_and_operations_are_named_by_module(device, tmp_pa
 
     handle.runtime.write_profile(tmp_path / "profile.pb")
     (tmp_path / "stats.json").write_text(json.dumps(handle.runtime.stats()))
-    for command in (["plan", "profile.pb"], ["report", "stats.json"]):
+    for command in (["plan", tmp_path / "profile.pb"], ["report", tmp_path / "stats.json"]):
         ferryctl = [sys.executable, "-c", "import _ferryctl; _ferryctl.main()", *command]
-        shown = subprocess.check_output(ferryctl, cwd=tmp_path, text=True)
+        shown = subprocess.check_output(ferryctl, text=True)
         assert "layers.*.norm: native_layer_norm" in shown
 
 

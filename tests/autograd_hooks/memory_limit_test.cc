@@ -1,0 +1,222 @@
+// The memory limit, chained recompute functions and recorded operations, on
+// every back end.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "ferry/autograd_hooks/raw_saves.h"
+#include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/autograd_hooks/tape.h"
+#include "ferry/memory/base/status_macros.h"
+#include "ferry/tests/autograd_hooks/toy_trainer.h"
+#include "ferry/tests/support/device_test.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace ferry::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using Tensors = absl::StatusOr<std::vector<Tensor>>;
+
+constexpr size_t kSize = 64 * kKiB;
+
+SavedTensors::Options Limit(size_t bytes) {
+  SavedTensors::Options options;
+  options.memory_limit.bytes = bytes;
+  return options;
+}
+
+SavedTensors::Options Automatic(size_t budget) {
+  SavedTensors::Options options = Budget(budget);
+  options.recompute = RecomputeMode::kAuto;
+  return options;
+}
+
+class MemoryLimitTest : public DeviceTest {
+ protected:
+  Storage Allocate(ToyTrainer& toy, size_t size) {
+    return ValueOrDie(toy.engine().allocator().Allocate(size, stream()));
+  }
+
+  // A step whose logits take `logits` bytes for a moment.
+  void Step(ToyTrainer& toy, size_t layers, size_t logits) {
+    ToyTrainer::Tape tape;
+    for (size_t i = 0; i < layers; ++i) tape.push_back(toy.Save(kSize));
+    Allocate(toy, logits);
+    toy.Backward(tape);
+    FERRY_ASSERT_OK(toy.policy().Profile().status());
+  }
+
+  // A function whose result is a copy of its input.
+  static RecomputeFunction Copy(ToyTrainer& toy) {
+    return [&toy](absl::Span<const Tensor> in, Stream& stream) -> Tensors {
+      FERRY_ASSIGN_OR_RETURN(const Tensor out,
+                             toy.engine().allocator().AllocateTensor(
+                                 in[0].dtype(), in[0].shape(), stream));
+      FERRY_RETURN_IF_ERROR(stream.Copy({out.data(), in[0].data(), kSize}));
+      return std::vector{out};
+    };
+  }
+
+  const std::shared_ptr<const Bytes> bytes_ = std::make_shared<const Bytes>(
+      MakeData(DType::kBFloat16, Pattern::kGaussian, kSize));
+};
+
+TEST_P(MemoryLimitTest, CoversWhatTheTrainerAllocatesToo) {
+  constexpr size_t kLimit = 48 * kSize;
+  ToyTrainer toy(stream(), Limit(kLimit));
+  const Storage weights = Allocate(toy, 10 * kSize);
+  Step(toy, 50, 12 * kSize);
+  const Storage optimizer_state = Allocate(toy, 10 * kSize);
+  for (int step = 0; step < 4; ++step) Step(toy, 50, 12 * kSize);
+  EXPECT_LE(toy.peak_memory(), kLimit);
+
+  toy.engine().allocator().ResetPeak();
+  const uint64_t before = toy.stats().offloaded_bytes;
+  Step(toy, 50, 12 * kSize);
+  EXPECT_LE(toy.peak_memory(), kLimit);
+  // The logits leave room for 16 tensors, less a margin.
+  EXPECT_LE(toy.stats().offloaded_bytes - before, 37 * kSize);
+  EXPECT_EQ(toy.stats().steps_over_limit, 0);
+}
+
+TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
+  ToyTrainer toy(stream(), Limit(20 * kSize));
+  const Storage weights = Allocate(toy, 10 * kSize);
+  Step(toy, 8, 16 * kSize);
+  FERRY_EXPECT_ERROR(toy.policy().Pack(toy.Make(*bytes_), stream()),
+                     kResourceExhausted, "The least limit that would do is");
+  Step(toy, 8, kSize);
+  Step(toy, 8, kSize);
+}
+
+TEST_P(MemoryLimitTest, ChainedFunctionsAreCutWhereTheBudgetAllows) {
+  constexpr size_t kLength = 60;
+  ToyTrainer toy(stream(), Automatic(24 * kSize), /*pinned_limit=*/8 * kSize);
+  uint64_t recomputed = 0;
+  for (int step = 0; step < 5; ++step) {
+    recomputed = toy.stats().recomputed_bytes;
+    ToyTrainer::Tape tape;
+    Tensor x = toy.Make(*bytes_);
+    for (size_t i = 0; i < kLength; ++i) {
+      const Recipe recipe =
+          ValueOrDie(toy.policy().Declare({x}, Copy(toy), stream()));
+      x = ValueOrDie(Copy(toy)({x}, stream())).front();
+      FERRY_ASSERT_OK(recipe.Produces(0, x));
+      tape.push_back({ValueOrDie(toy.policy().Pack(x, stream())), bytes_});
+    }
+    x = Tensor();
+    toy.Backward(tape);
+    FERRY_ASSERT_OK(toy.policy().Profile().status());
+  }
+  FERRY_EXPECT_OK(toy.policy().CheckRecomputed());
+  EXPECT_LE(toy.stats().peak_device_bytes, 24 * kSize);
+  EXPECT_GE(toy.stats().recomputed_bytes - recomputed, 28 * kSize);
+  EXPECT_LE(toy.stats().recomputed_bytes - recomputed, kLength * kSize);
+}
+
+// A framework's storage, as it would show it to a Tape.
+struct Value {
+  internal::Operand operand() {
+    return {tensor.storage().id(), tensor.data(), kSize, tensor.dtype(), this};
+  }
+
+  // Its loans share one handle, so that only the framework's own count.
+  internal::Loan Lend() {
+    using Shared = std::shared_ptr<Storage>;
+    struct Owner final : StorageOwner {
+      bool HeldElsewhere() const override { return lease->IsShared(); }
+      Shared lease;
+    };
+    return {
+        {new Shared(lease),
+         {[](void* held) { delete static_cast<Shared*>(held); }}},
+        tensor.data(),
+        kSize,
+        [](void* held) { return (*static_cast<Shared*>(held))->IsShared(); },
+        [](internal::Loan& loan) -> std::unique_ptr<StorageOwner> {
+          auto owner = std::make_unique<Owner>();
+          owner->lease = *static_cast<Shared*>(loan.context.get());
+          loan.context.reset();
+          return owner;
+        }};
+  }
+
+  Tensor tensor;
+  std::shared_ptr<Storage> lease = std::make_shared<Storage>(tensor.storage());
+};
+
+class TapeTest : public MemoryLimitTest {
+ protected:
+  // Runs a step of six copies, and saves every second result. `meddle` may
+  // write to each result unseen.
+  template <typename Meddle>
+  void Copies(ToyTrainer& toy, Meddle meddle) {
+    internal::Tape tape(toy.policy(), [](const internal::Operand& operand) {
+      return static_cast<Value*>(operand.context)->Lend();
+    });
+    std::vector<ToyTrainer::Saved> saves;
+    Value x = {toy.Make(*bytes_)};
+    std::shared_ptr<const Bytes> expected = bytes_;
+    for (int i = 0; i < 6; ++i) {
+      const uint64_t site = ValueOrDie(tape.Begin(1, true, stream()));
+      Value y = {ValueOrDie(Copy(toy)({x.tensor}, stream())).front()};
+      if (site != 0) {
+        FERRY_ASSERT_OK(tape.Report(
+            {"copy", {x.operand()}, {y.operand()}, false, Copy(toy)},
+            stream()));
+      }
+      x = std::move(y);
+      meddle(i, x.tensor, expected);
+      if (i % 2 == 0) continue;
+      internal::Loan loan = x.Lend();
+      saves.push_back({ValueOrDie(internal::RawSaves::Pack(
+                           toy.policy(), loan, x.tensor.layout(), 0,
+                           x.operand().identity, stream())),
+                       expected});
+    }
+    x = {};
+    FERRY_ASSERT_OK(toy.policy().Settle(stream()));
+    toy.Backward(saves);
+    FERRY_ASSERT_OK(toy.policy().Profile().status());
+    FERRY_EXPECT_OK(toy.policy().CheckRecomputed());
+  }
+};
+
+TEST_P(TapeTest, ReplaysOperationsThroughValuesThatNobodySaved) {
+  ToyTrainer toy(stream(), Automatic(0), /*pinned_limit=*/5 * kSize / 2);
+  for (int step = 0; step < 5; ++step) Copies(toy, [](auto&&...) {});
+  const SavedTensors::Stats stats = toy.stats();
+  ASSERT_EQ(stats.recomputed.size(), 1);
+  EXPECT_GE(stats.recomputed.front().runs, 5 * 2);
+  EXPECT_THAT(stats.not_recomputed, ElementsAre());
+  EXPECT_EQ(stats.live_bytes, 0);
+  EXPECT_EQ(toy.engine().allocator().stats().live_bytes, 0);
+}
+
+TEST_P(TapeTest, AnUnseenWriteRefutesTheOperationsThatItAffects) {
+  ToyTrainer toy(stream(), Automatic(0));
+  const auto zero_third = [&](int i, const Tensor& result, auto& expected) {
+    if (i != 2) return;
+    FERRY_EXPECT_OK(stream().Fill(result.data(), 0, kSize));
+    expected = std::make_shared<const Bytes>(kSize);
+  };
+  for (int step = 0; step < 5; ++step) Copies(toy, zero_third);
+  EXPECT_THAT(
+      toy.stats().not_recomputed,
+      ElementsAre(HasSubstr("does not see"), HasSubstr("does not see")));
+}
+
+FERRY_INSTANTIATE_DEVICE_TESTS(MemoryLimitTest);
+FERRY_INSTANTIATE_DEVICE_TESTS(TapeTest);
+
+}  // namespace
+}  // namespace ferry::testing
