@@ -479,7 +479,7 @@ absl::Status Store::Settle(Stream& stream) {
     reporter_.TraceLevels();
     FERRY_RETURN_IF_ERROR(learner_.EndPass());
     UpdateInterests();
-    FERRY_RETURN_IF_ERROR(recomputer_.checks().Collect());
+    FERRY_RETURN_IF_ERROR(recomputer_.CollectChecks());
   }
   return EndCall(call);
 }
@@ -558,7 +558,7 @@ absl::Status Store::CheckRecomputed() {
   }
   FERRY_RETURN_IF_ERROR(outstanding.Synchronize());
   const MutexLock lock(&mutex_);
-  return recomputer_.checks().Collect();
+  return recomputer_.CollectChecks();
 }
 
 uint64_t Store::OpenScope(absl::string_view tag, Placement placement) {

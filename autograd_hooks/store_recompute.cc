@@ -293,6 +293,7 @@ absl::Status Store::RunRecipe(Call& call, const StoredRecipe& recipe,
     Stored* made = Missing(recipe, wanted.output);
     if (made == nullptr) continue;
     made->Hold(replay.results[wanted.output.index].storage(), call.stream);
+    made->may_offload = recipe.is_operation();
     scheduler_.Recomputed(*made);
     named = made;
   }

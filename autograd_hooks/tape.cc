@@ -153,6 +153,7 @@ class Recorder {
     if (!in_block_ || step_ != learner.tracker().step()) {
       step_ = learner.tracker().step();
       in_block_ = true;
+      relied_on_proofs_ &= lineage.has_recipes;
       ++lineage.block;
       hash_ = absl::HashOf(block_name_);
       hash_ = absl::HashOf(hash_, learner.operations().CountBlock(hash_));
@@ -168,7 +169,8 @@ class Recorder {
     // New code might write to the results of operations that were proven
     // without it. So those keep their bytes, unless they are being proven
     // again.
-    if (advice.departs && relied_on_proofs_) {
+    if (advice.departs) learner.FollowPlan();
+    if (advice.role == Role::kStandby && relied_on_proofs_) {
       FERRY_RETURN_IF_ERROR(store_->EndLineage(call));
       relied_on_proofs_ = false;
     }

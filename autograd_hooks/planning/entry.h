@@ -66,6 +66,8 @@ struct Entry {
   DType dtype = DType::kBytes;
   Placement placement = Placement::kAuto;
   bool recomputable = false;
+  // If it is recomputable: whether its recomputed bytes may be offloaded.
+  bool may_offload = false;
   // It keeps its bytes, but may become recomputable instead of being offloaded.
   bool has_fallback = false;
   // It was made for recorded operations to read, and not saved for backward.
@@ -99,6 +101,7 @@ struct Entry {
   uint64_t copy_serial = 0;
   uint64_t next_use = 0;
   uint32_t uses = 0;
+  uint32_t replays = 0;
   absl::InlinedVector<uint64_t, 2> save_times;
 };
 

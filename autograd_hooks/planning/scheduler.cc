@@ -28,6 +28,8 @@ constexpr size_t kOftenSaved = 4;
 // of only so many saves.
 constexpr size_t kMaxSaveTimes = 4096;
 
+constexpr uint32_t kMaxReplays = 2;
+
 enum Rank : uint8_t {
   kLastResort,
   kOrdinary,
@@ -285,6 +287,7 @@ void Scheduler::Place(Entry& entry, Placement placement) {
 void Scheduler::Recomputed(Entry& entry) {
   assert(entry.recomputable && entry.state == State::kAway);
   ledger_.recomputed_bytes += entry.size;
+  ++entry.replays;
   Change(entry, [&] {
     entry.state = State::kManaged;
     entry.device = Form::kPlain;
@@ -420,6 +423,14 @@ absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {
     return absl::OkStatus();
   }
   MarkFinished(entry);
+  // With no plan and no room, each use would replay its whole chain again.
+  if (plan_ == nullptr && entry.recomputable && entry.may_offload &&
+      entry.replays >= kMaxReplays && entry.saves + entry.unread > 0) {
+    Change(entry, [&] { entry.recomputable = false; });
+    const absl::Status status = StartCopy(entry);
+    if (!status.ok()) Change(entry, [&] { entry.recomputable = true; });
+    FERRY_RETURN_IF_ERROR(Optional(status));
+  }
   if (entry.has_fallback && entry.host == Form::kNone &&
       mover_.MayRecompute(entry)) {
     Change(entry, [&] {

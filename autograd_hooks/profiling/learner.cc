@@ -107,7 +107,7 @@ std::shared_ptr<const Plan> Learner::PlanFor(KnownStep& kind, double scale) {
 }
 
 void Learner::FollowPlan() {
-  KnownStep* kind = tracker_.expected();
+  KnownStep* kind = operations_.departed() ? nullptr : tracker_.expected();
   const double scale = tracker_.scale();
   pinning_.set_settled(kind != nullptr && kind->settled() && scale == 1);
   if (!is_bounded() || (kind == planned_kind_ && scale == planned_scale_)) {

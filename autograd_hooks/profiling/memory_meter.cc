@@ -139,14 +139,17 @@ absl::Status MemoryMeter::CheckLastStep(const MemoryReading& reading) {
                         : "",
       " The least limit that would do is \"", FormatBytesExactly(least), "\"",
       least > usable_ ? ", which is more than this process can get of the card"
-                      : "",
-      ". A smaller batch needs less"));
+                      : ""));
 }
 
 std::optional<MemoryTrace> MemoryMeter::EndStep(size_t saved_bytes) {
   const MemoryReading reading = Read();
   peak_at_end_ = reading.peak_in_use;
-  if (peak_at_end_ > std::max(peak_at_begin_, limit_)) {
+  const auto is_over = [&](const MemoryTrace::Call& call) {
+    return call.floor > Signed(limit_);
+  };
+  if (peak_at_end_ > std::max(peak_at_begin_, limit_) ||
+      std::ranges::any_of(trace_.calls, is_over)) {
     ++steps_over_;
     measure_next_ = true;
   }

@@ -34,20 +34,23 @@ std::optional<OperationGraph> OperationLog::TakeGraph(const StepProfile& seen) {
 void OperationLog::EndStep(KnownStep* kind,
                            std::optional<OperationGraph> graph) {
   if (kind != nullptr) {
-    const bool changed = kind->WantsGraph() || departed_;
+    const bool changed = kind->WantsGraph();
     if (graph && kind->WantsGraph()) {
       kind->SetGraph(*std::move(graph));
     } else {
       kind->NoteOperations(departed_, plan_ != nullptr);
     }
-    // A new operation might write to the results of the old ones. Steps that
-    // never repeat are proven again ever less often.
-    if (changed && step_ >= next_round_) {
-      sites_.ProveAgain();
-      next_round_ = step_ + 1 + step_ / 4;
-    }
+    if (changed) ProveAgainIfDue();
   }
   Follow(nullptr, nullptr);
+}
+
+// A new operation might write to the results of the old ones. Steps that never
+// repeat are proven again ever less often.
+void OperationLog::ProveAgainIfDue() {
+  if (step_ < next_round_) return;
+  sites_.ProveAgain();
+  next_round_ = 2 * step_;
 }
 
 void OperationLog::Follow(const KnownStep* kind,
@@ -67,10 +70,12 @@ OperationLog::Advice OperationLog::Advise(uint64_t site) {
   const Sites::Site* known = sites_.Find(site);
   if (known != nullptr && known->refuted) return {};
   Advice advice = {Role::kStandby, sites_.NeedsProof(site)};
-  if (graph_ == nullptr) return advice;
+  if (graph_ == nullptr || departed_) return advice;
   const auto found = graph_->by_site.find(site);
   if (found == graph_->by_site.end()) {
     departed_ = advice.departs = true;
+    ProveAgainIfDue();
+
     return advice;
   }
   const bool active =

@@ -55,6 +55,9 @@ class OperationLog {
 
   Advice Advise(uint64_t site);
 
+  // Whether the step has left its plan's operations, and so the plan.
+  bool departed() const { return departed_; }
+
   // The graph that the plan was made from.
   const std::shared_ptr<const OperationGraph>& graph() const { return graph_; }
 
@@ -65,6 +68,8 @@ class OperationLog {
   const Sites& sites() const { return sites_; }
 
  private:
+  void ProveAgainIfDue();
+
   Sites sites_;
   uint64_t step_ = 0;
   uint64_t next_round_ = 0;  // The first step that may ask for new proofs.

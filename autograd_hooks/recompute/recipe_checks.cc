@@ -8,10 +8,20 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "ferry/memory/base/status_macros.h"
 
 namespace ferry::internal {
+
+namespace {
+
+absl::StatusOr<bool> HasArrived(const RecipeCheck& check) {
+  FERRY_ASSIGN_OR_RETURN(const bool done, check.recomputed.done().IsDone());
+  return done ? check.original.done().IsDone() : false;
+}
+
+}  // namespace
 
 void CheckedViews::Add(const Layout& layout, size_t offset) {
   const auto covers = [&](const View& known) {
@@ -56,27 +66,36 @@ void PendingChecks::Add(RecipeCheck check) {
   checks_.push_back(std::move(check));
 }
 
-absl::Status PendingChecks::Collect() {
+absl::Status PendingChecks::Collect(Sites* sites) {
+  absl::Status first;
   for (; !checks_.empty(); checks_.pop_front()) {
     const RecipeCheck& check = checks_.front();
-    for (const Checksum* checksum : {&check.recomputed, &check.original}) {
-      FERRY_ASSIGN_OR_RETURN(const bool done, checksum->done().IsDone());
-      if (!done) return absl::OkStatus();
-    }
+    FERRY_ASSIGN_OR_RETURN(const bool arrived, HasArrived(check));
+    if (!arrived) break;
     FERRY_ASSIGN_OR_RETURN(const uint64_t original, check.original.Read());
     FERRY_ASSIGN_OR_RETURN(const uint64_t recomputed, check.recomputed.Read());
     if (original == recomputed) continue;
-    const std::string layout = check.layout.ToString();
-    checks_.clear();
-    return absl::DataLossError(absl::StrCat(
-        "a recomputed ", layout,
-        " differs from the tensor that forward saved, so the gradients of that "
-        "step are wrong. The function is not deterministic, or what it reads "
-        "or returns was changed after it ran; stop recomputing it, or if "
-        "Ferry chose to, set saved_tensors.recompute to DECLARED. "
-        "saved_tensors.verify_recompute names the output and the element"));
+    if (check.site == 0 || sites == nullptr) {
+      first.Update(absl::DataLossError(absl::StrCat(
+          "a recomputed ", check.layout.ToString(),
+          " differs from the tensor that forward saved, so the gradients of "
+          "that "
+          "step are wrong. The function is not deterministic, or what it reads "
+          "or returns was changed after it ran; stop recomputing it. "
+          "saved_tensors.verify_recompute names the output and the element")));
+      continue;
+    }
+    sites->Refute(check.site, "its replay in backward gave other bytes");
+    first.Update(absl::DataLossError(absl::StrCat(
+        "replaying \"", sites->Find(check.site)->name,
+        "\" in backward gave other bytes than forward saved, so the gradients "
+        "of that step are wrong. A weight that it depends on was changed "
+        "behind "
+        "the framework's back, or a setting such as the number of threads was. "
+        "Later steps keep its result")));
   }
-  return absl::OkStatus();
+  if (!first.ok()) checks_.clear();
+  return first;
 }
 
 FenceSet PendingChecks::Outstanding() const {

@@ -11,11 +11,13 @@
 #define FERRY_AUTOGRAD_HOOKS_RECOMPUTE_RECIPE_CHECKS_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "ferry/autograd_hooks/profiling/sites.h"
 #include "ferry/autograd_hooks/recompute/checksum.h"
 #include "ferry/memory/device/device.h"
 #include "ferry/memory/storage.h"
@@ -28,6 +30,7 @@ struct RecipeCheck {
   Layout layout;
   Checksum original;
   Checksum recomputed;
+  uint64_t site = 0;  // If a recorded operation made it.
 };
 
 // The saved views of one storage that is recomputed. Thread-compatible.
@@ -64,7 +67,8 @@ class PendingChecks {
 
   // Compares those that have arrived, and never blocks. A difference is
   // reported once, and ends the later checks, which belong to a spoilt step.
-  absl::Status Collect();
+  // The operations that differed are refuted in `sites`.
+  absl::Status Collect(Sites* sites = nullptr);
 
   // Once these are done, Collect leaves none.
   FenceSet Outstanding() const;

@@ -91,11 +91,14 @@ absl::Status Recomputer::Prepare(Replay& replay) {
   }
   replay.timed_ = engine_.trace() != nullptr ||
                   observer_.ShouldTime(replay.size_, replay.stream_);
-  return checks_.Collect();
+  return CollectChecks();
 }
 
 void Recomputer::Finish(Replay& replay, absl::string_view name) {
-  for (RecipeCheck& check : replay.checks_) checks_.Add(std::move(check));
+  for (RecipeCheck& check : replay.checks_) {
+    check.site = replay.recipe_.site;
+    checks_.Add(std::move(check));
+  }
   if (!replay.timed_) return;
   Observer::Interval& run = replay.interval_;
   run.index = replay.recipe_.index;

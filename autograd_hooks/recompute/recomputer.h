@@ -85,6 +85,9 @@ class Recomputer {
   // `name` labels the run in a trace.
   void Finish(Replay& replay, absl::string_view name);
 
+  absl::Status CollectChecks() {
+    return checks_.Collect(&learner_.operations().sites());
+  }
   PendingChecks& checks() { return checks_; }
   Prover& prover() { return prover_; }
 

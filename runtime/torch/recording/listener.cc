@@ -4,14 +4,19 @@
 #include <c10/util/SmallVector.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string_view>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -47,6 +52,27 @@ void Unlocked(Work work) {
   unlocker([](void* bound) { (*static_cast<Work*>(bound))(); }, &work);
 }
 
+// Whether the backward pass that is running has hooks or custom Functions. The
+// hooks of DistributedDataParallel write only to gradients.
+bool RunsProgramCode() {
+  using torch::autograd::Node;
+  const auto is_foreign = [](const auto& hook) {
+    return dynamic_cast<const torch::autograd::utils::LambdaPostHook*>(
+               hook.get()) == nullptr;
+  };
+  return std::ranges::any_of(
+      *torch::autograd::get_current_graph_task_nodes_in_graph(),
+      [&](Node* node) {
+        const std::string_view type = typeid(*node).name();
+        return !node->pre_hooks().empty() ||
+               !node->tensor_pre_hooks().empty() ||
+               node->tensor_post_acc_grad_hooks() != nullptr ||
+               std::ranges::any_of(node->post_hooks(), is_foreign) ||
+               type.find("PyNode") != std::string_view::npos ||
+               type.find("CppNode") != std::string_view::npos;
+      });
+}
+
 class Listener {
  public:
   // Never destroyed, because other threads may run operators during exit.
@@ -60,8 +86,7 @@ class Listener {
       const std::lock_guard lock(mutex_);
       passes_.push_back(pass);
     }
-    // A backward pass that raised has not said that it ended.
-    in_backward_ = false;
+
     Update();
   }
 
@@ -81,7 +106,8 @@ class Listener {
       watches |= !pass->weights().empty();
     }
     samples_ = samples;
-    const bool wanted = records || samples || (watches && !in_backward_);
+    const bool wanted =
+        records || samples || (watches && plain_backwards_ == 0);
     if (std::exchange(enabled_, wanted) == wanted) return;
     (wanted ? at::reenableCallback : at::disableCallback)(handle_);
   }
@@ -107,13 +133,20 @@ class Listener {
     });
   }
 
-  // Backward is left unwatched, since the callback would slow it.
-  void NoteBackward() {
-    if (in_backward_.exchange(true)) return;
-    torch::autograd::Engine::get_default_engine().queue_callback([this] {
-      in_backward_ = false;
-      Update();
+  // The callback would slow a backward pass, so one in which the program has no
+  // way to write to a weight is left unwatched.
+  void NoteBackward(int task) {
+    if (examined_task_.exchange(task) == task || RunsProgramCode()) return;
+    ++plain_backwards_;
+    // A pass that raises does not call its callbacks, but it does destroy them.
+    auto token = std::shared_ptr<Listener>(this, [](Listener* self) {
+      --self->plain_backwards_;
+      Unlocked([&] { self->Update(); });
     });
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [held = std::make_shared<std::shared_ptr<Listener>>(std::move(token))] {
+          held->reset();
+        });
     Unlocked([&] { Update(); });
   }
 
@@ -137,19 +170,19 @@ class Listener {
   std::vector<std::weak_ptr<Pass>> passes_;
   bool enabled_ = false;
   std::atomic<bool> samples_ = false;
-  std::atomic<bool> in_backward_ = false;
+  std::atomic<int> examined_task_ = -1;
+  std::atomic<int> plain_backwards_ = 0;
   std::atomic<bool> forked_ = false;
 };
 
 // Tells every pass but `informed` of the writes that a call is about to make.
 void AnnounceWrites(const Operator& op, Arguments arguments,
-                    const Pass* informed, bool in_backward) {
+                    const Pass* informed) {
   for (const std::shared_ptr<Pass>& pass : Listener::Get().Living()) {
     try {
       ForEachWritten(op, arguments, [&](const at::TensorBase& tensor) {
         if (pass.get() != informed) pass->BeforeOverwrite(tensor, false);
-        // A custom Function is given weights to read.
-        if (in_backward || op.kind == Operator::Kind::kFunction) return;
+        if (op.spares_weights) return;
         if (!pass->weights().empty()) pass->weights().BeforeWrite(tensor);
       });
     } catch (const std::exception&) {
@@ -163,8 +196,10 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   if (listener.forked()) return nullptr;
   listener.Sample();
   if (inside == Inside::kPure) return nullptr;
-  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
-  if (in_backward) listener.NoteBackward();
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task != -1) listener.NoteBackward(task);
+  // The engine marks each node that it runs.
+  if (std::string_view(call.name()).starts_with("autograd::")) return nullptr;
 
   Operator other;
   const Operator& op = Classify(call, other);
@@ -172,12 +207,16 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   const Arguments arguments = call.inputs();
   if (op.Delegates(DeviceOf(arguments))) return nullptr;
   const bool writes = !op.written.empty() || op.UpdatesStatistics(arguments) ||
-                      op.kind == Operator::Kind::kFunction;
+                      op.may_write_any;
   Pass* pass = Pass::Current();
-  if (inside != Inside::kNothing || in_backward || pass == nullptr ||
-      !pass->records()) {
+  // Below autograd, this is part of an operator that began before recording
+  // did.
+  if (inside != Inside::kNothing || task != -1 || pass == nullptr ||
+      !pass->records() ||
+      c10::impl::tls_is_dispatch_key_excluded(
+          c10::DispatchKey::AutogradFunctionality)) {
     if (!writes) return nullptr;
-    Unlocked([&] { AnnounceWrites(op, arguments, nullptr, in_backward); });
+    Unlocked([&] { AnnounceWrites(op, arguments, nullptr); });
     return nullptr;
   }
 
@@ -190,7 +229,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
     }
     const bool informed =
         outermost->recorded != nullptr && outermost->recorded->overwrites();
-    if (writes) AnnounceWrites(op, arguments, informed ? pass : nullptr, false);
+    if (writes) AnnounceWrites(op, arguments, informed ? pass : nullptr);
   });
   inside = op.kind == Operator::Kind::kPure ? Inside::kPure : Inside::kOpaque;
   // Reporting its parts would cost more than it does, unless a profiler is on.

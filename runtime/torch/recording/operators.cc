@@ -130,7 +130,7 @@ Operator Describe(const at::RecordFunction& call) {
     op.handle = c10::Dispatcher::singleton().findSchema(*name);
   }
   if (!op.handle.has_value()) {
-    op.kind = Operator::Kind::kFunction;
+    op.may_write_any = op.spares_weights = true;
     return op;
   }
   const c10::FunctionSchema& schema = op.handle->schema();
@@ -138,7 +138,11 @@ Operator Describe(const at::RecordFunction& call) {
     const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
     if (alias != nullptr && alias->isWrite()) op.written.push_back(i);
   }
-  if (!is_aten) return op;
+  if (!is_aten) {
+    op.may_write_any = op.written.empty();
+    op.spares_weights = op.may_write_any && !full.starts_with("c10d::");
+    return op;
+  }
 
   const bool composite = op.handle->hasKernelForDispatchKey(
       DispatchKey::CompositeImplicitAutograd);
@@ -158,10 +162,12 @@ Operator Describe(const at::RecordFunction& call) {
   op.dropout = Place(schema, "dropout_p");
   op.generator = Place(schema, "generator");
   op.transposed = Place(schema, "transposed");
-  if (batch_norm) {
-    op.training = Place(schema, "training");
-    op.statistics = {Place(schema, "running_mean").value_or(0),
-                     Place(schema, "running_var").value_or(0)};
+  op.training = Place(schema, "training");
+  for (const std::string_view name : {"running_mean", "running_var"}) {
+    const std::optional<size_t> place = Place(schema, name);
+    if (place && op.name.find("backward") == std::string::npos) {
+      op.statistics.push_back(*place);
+    }
   }
   const bool listed = attention || batch_norm || op.uses_math_settings ||
                       op.ignores_old_value ||

@@ -18,9 +18,6 @@ struct Operator {
     kView,    // It writes nothing.
     kOpaque,  // It is never replayed.
     kPure,    // Its results follow from its arguments and the random state.
-    // No operator at all, but a custom autograd.Function, which may write to
-    // whatever it is given.
-    kFunction,
   };
 
   // Whether a call only calls other operators, which are recorded instead.
@@ -33,7 +30,7 @@ struct Operator {
 
   // Whether a call updates the arguments in `statistics`.
   bool UpdatesStatistics(c10::ArrayRef<const c10::IValue> arguments) const {
-    return training.has_value() && arguments[*training].toBool();
+    return !statistics.empty() && (!training || arguments[*training].toBool());
   }
 
   Kind kind = Kind::kOpaque;
@@ -42,6 +39,10 @@ struct Operator {
   std::optional<c10::OperatorHandle> handle;
 
   std::vector<size_t> written;  // Arguments, by the schema.
+  // A custom autograd.Function or operator may write to whatever it is given.
+  // But it is given weights to read, unless it is a collective.
+  bool may_write_any = false;
+  bool spares_weights = false;
   // A pure operator that writes does so to its first argument.
   bool ignores_old_value = false;
   bool first_result_only = false;  // The others hold unwritten bytes.

@@ -25,7 +25,7 @@ namespace ferry::pytorch {
 // One RecordFunction callback serves all passes, and is switched off whenever
 // none needs it. It records the operations of open passes, samples the memory
 // in steps that are being measured, and looks for writes to the weights that
-// replays hold, from forward until backward begins.
+// replays hold, from forward until backward has used them.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
   // Makes one this thread's innermost, unless the policy has no use for it.

@@ -1,6 +1,7 @@
 #include "ferry/runtime/torch/recording/recorded_call.h"
 
 #include <ATen/Context.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/hash.h>
@@ -62,7 +63,7 @@ c10::DeviceType DeviceOf(Arguments arguments) {
 
 void ForEachWritten(const Operator& op, Arguments arguments,
                     c10::function_ref<void(const at::TensorBase&)> visit) {
-  const auto visit_all = [&](const c10::IValue& argument) {
+  const auto visit_list = [&](const c10::IValue& argument) {
     ForEachTensor(argument, [&](const at::Tensor& tensor, size_t) {
       if (tensor.has_storage() &&
           !tensor.key_set().has(c10::DispatchKey::Python)) {
@@ -70,9 +71,12 @@ void ForEachWritten(const Operator& op, Arguments arguments,
       }
     });
   };
-  if (op.kind == Operator::Kind::kFunction) {
-    std::ranges::for_each(arguments, visit_all);
-  }
+  // Collectives take lists of lists.
+  const auto visit_all = [&](const c10::IValue& argument) {
+    if (!argument.isList()) return visit_list(argument);
+    std::ranges::for_each(argument.toListRef(), visit_list);
+  };
+  if (op.may_write_any) std::ranges::for_each(arguments, visit_all);
   for (const size_t i : op.written) visit_all(arguments[i]);
   if (!op.UpdatesStatistics(arguments)) return;
   for (const size_t i : op.statistics) visit_all(arguments[i]);
@@ -107,6 +111,7 @@ std::unique_ptr<RecordedCall> RecordedCall::Begin(Pass& pass,
   replay.op = &op;
   replay.site = site;
   replay.math_settings = pass.math_settings();
+  replay.default_dtype = c10::get_default_dtype();
   if (!call->Capture(arguments)) return nullptr;
   if (op.uses_math_settings) pass.NoteMathSite(site);
   if (op.DrawsRandom(arguments)) {

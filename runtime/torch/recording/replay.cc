@@ -1,6 +1,7 @@
 #include "ferry/runtime/torch/recording/replay.h"
 
 #include <c10/core/Allocator.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -93,6 +94,11 @@ void Replay::Call(std::vector<c10::IValue>& stack) const {
                  "changed since forward. Keep it the same in both, or "
                  "set saved_tensors.recompute to DECLARED"));
   }
+  const caffe2::TypeMeta dtype = c10::get_default_dtype();
+  if (dtype != default_dtype) c10::set_default_dtype(default_dtype);
+  const auto restore_dtype = c10::make_scope_exit([&] {
+    if (dtype != default_dtype) c10::set_default_dtype(dtype);
+  });
   if (!generator.has_value()) return op->handle.value().callBoxed(stack);
   const at::Tensor now = SwapState(*generator, random_state);
   const auto restore =

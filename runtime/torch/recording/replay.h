@@ -2,7 +2,6 @@
 #define FERRY_RUNTIME_TORCH_RECORDING_REPLAY_H_
 
 #include <ATen/core/Generator.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
@@ -24,13 +23,14 @@ namespace ferry::pytorch {
 class Pass;
 
 // While it lives, operators run as bare kernels: unseen by autograd, autocast,
-// Python's dispatch modes and every recorder.
+// vmap, Python's dispatch modes and every recorder.
 class ReplayGuard {
   at::DisableRecordFunctionGuard unrecorded_;
   c10::NoGradGuard no_grad_;
-  at::AutoDispatchBelowADInplaceOrView below_autograd_;
-  c10::impl::ExcludeDispatchKeyGuard bare_{c10::autocast_dispatch_keyset |
-                                           c10::python_ks};
+  c10::impl::ForceDispatchKeyGuard bare_{
+      c10::default_included_set,
+      c10::default_excluded_set |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
 };
 
 // Where a tensor lies in its storage.
@@ -86,6 +86,7 @@ struct Replay {
   std::optional<at::Generator> generator;
   at::Tensor random_state;
   uint64_t math_settings = 0;
+  caffe2::TypeMeta default_dtype;  // Python numbers are promoted to it.
 
  private:
   std::vector<c10::IValue> Gather(const FerryTensor* const* inputs) const;

@@ -202,6 +202,20 @@ def test_compiled_blocks_are_offloaded_with_no_graph_break(device):
     assert saved_stats(rt)["offloaded_bytes"] > 0
 
 
+def test_lazy_and_scripted_parts_are_left_to_themselves(device):
+    def make():
+        torch.manual_seed(0)
+        parts = [torch.jit.script(Block()) for _ in range(2)]
+        return nn.Sequential(*parts, nn.LazyLinear(8)).to(device)
+
+    model = make()
+    rt = ferry.attach(model).runtime
+    assert len(train(model, 1)) == 10
+    assert saved_stats(rt)["saves"] > 0
+    with pytest.raises(ferry.InvalidArgumentError, match="TorchScript"):
+        ferry.attach(model[0])
+
+
 def test_the_limit_joins_a_config_of_any_form(device, tmp_path):
     model = build(device)
     file = tmp_path / "ferry.txtpb"

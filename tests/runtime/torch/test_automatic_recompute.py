@@ -268,6 +268,80 @@ def test_a_write_between_forward_and_backward_acts_as_without_ferry(device, what
     check_steps(rt, lambda context: step(context, True), [w, bias], steps=2)
 
 
+@pytest.mark.parametrize("how", ["hook", "after a failed backward", "statistics"])
+def test_a_late_write_to_a_buffer_reaches_no_replay(device, how):
+    w = matrix(device, 2048)
+    shift = nn.Parameter(torch.zeros(512).to(device), requires_grad=False)
+    rt = automatic(device, "10MiB")
+
+    def step(context, writes):
+        shift.data.fill_(0.5)
+        with context():
+            loss = sum((w * index + shift).sin().sum() for index in range(1, 7))
+        if writes and how == "hook":
+            loss.register_hook(lambda _: shift.data.add_(1).new_ones(()))
+        elif writes and how == "statistics":
+            torch.batch_norm_update_stats(w.detach(), shift.data, shift.data.clone(), 0.5)
+        elif writes:
+            saved = w.exp()
+            other = saved.sum()
+            saved.add_(1)
+            with pytest.raises(RuntimeError, match="inplace"):
+                other.backward()
+            shift.data.add_(1)
+        loss.backward()
+
+    if how == "statistics" and device.type == "sim":
+        pytest.skip("sim has no such kernel")
+    check_steps(rt, lambda context: step(context, False), [w])
+    before = saved_stats(rt)["recomputed_bytes"]
+    check_steps(rt, lambda context: step(context, True), [w], steps=1)
+    assert saved_stats(rt)["recomputed_bytes"] > before
+
+
+def test_steps_that_take_turns_with_other_operations_fit_the_pinned_limit(device):
+    w = matrix(device)
+    rt = automatic(device, "8MiB")
+
+    def forward(padded):
+        x = w
+        for _ in range(12):
+            x = x * 1.1
+            x = (x.clone() if padded else x).sin().cos()
+        return x
+
+    for padded in [False] * 4 + [True, False] * 3:
+        check(rt, lambda padded=padded: forward(padded), [w], steps=1)
+
+
+def test_batched_gradients_replay_dropout(device):
+    w = matrix(device, 64)
+
+    def step(context):
+        with context():
+            y = torch.native_dropout(w * 2, 0.5, True)[0].sin().sum(1)[:2]
+        (rows,) = torch.autograd.grad(y, w, torch.eye(2).to(device), is_grads_batched=True)
+        w.grad = rows.sum(0)
+
+    rt = automatic(device)
+    check_steps(rt, step, [w], steps=2)
+    assert "native_dropout" in recomputed_names(rt)
+
+
+def test_a_step_with_no_room_does_not_replay_its_chains_for_every_use(device):
+    w = matrix(device, 8)
+    rt = runtime(device, 0, recompute="AUTO")
+
+    def forward():
+        x = w
+        for _ in range(80):
+            x = x.sin()
+        return x
+
+    check(rt, forward, [w], steps=2)
+    assert 0 < sum(entry["runs"] for entry in saved_stats(rt)["recomputed"]) < 2 * 4 * 80
+
+
 def test_a_large_weight_that_changes_raises_once_and_is_then_kept(device):
     w = matrix(device, 64)
     table = nn.Parameter(torch.zeros(17 << 20).to(device), requires_grad=False)

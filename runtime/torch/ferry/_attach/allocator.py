@@ -10,13 +10,19 @@ _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def avoid_fragmentation() -> None:
-    """Turns on expandable segments, unless the user has configured the allocator.
+    """Turns on expandable segments, unless the user has decided on them or on another back end.
 
     Otherwise long-lived tensors come to lie in the freed blocks of large ones, such as logits, and
     a step whose length changes runs out of memory with gigabytes unused.
     """
-    if any(os.environ.get(name) for name in _VARIABLES):
+    if torch.cuda.get_allocator_backend() != "native":
         return
-    settings = torch.cuda.memory._snapshot()["allocator_settings"]  # type: ignore[no-untyped-call]
-    if not settings.get("PYTORCH_CUDA_ALLOC_CONF"):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    snapshot = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
+    given = [
+        snapshot["allocator_settings"].get("PYTORCH_CUDA_ALLOC_CONF"),
+        *map(os.getenv, _VARIABLES),
+    ]
+    settings = next(filter(None, given), "")
+    if "expandable_segments" not in settings:
+        settings = ",".join(filter(None, [settings, "expandable_segments:True"]))
+        torch._C._accelerator_setAllocatorSettings(settings)

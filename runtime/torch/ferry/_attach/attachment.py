@@ -20,7 +20,7 @@ from ferry._attach.room import Room
 from ferry._config import Config
 from ferry._runtime import Runtime
 from ferry._saved_tensors.hooks import SavedTensors
-from ferry.errors import Error
+from ferry.errors import Error, InvalidArgumentError
 
 # Every module is hooked for so many passes, to give each operation its module's name.
 _NAMED_PASSES = 2
@@ -57,6 +57,11 @@ def attach(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"attach takes a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InvalidArgumentError(
+            "a TorchScript module takes no hooks; attach to an ordinary module that calls it, "
+            "such as torch.nn.Sequential(model)"
+        )
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"attach's second argument is an optimizer, not {optimizer!r}; "

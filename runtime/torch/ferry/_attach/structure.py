@@ -33,6 +33,9 @@ def blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]
     """The outermost repeated parts of a model, such as a transformer's layers."""
     kinds = collections.Counter(type(child) for child in module.children())
     for key, child in module.named_children():
+        # TorchScript modules take no hooks.
+        if isinstance(child, torch.jit.ScriptModule):
+            continue
         inner = list(blocks(child, _join(name, key)))
         repeated = isinstance(module, _CONTAINERS) and kinds[type(child)] > 1
         if repeated and child._modules and not (isinstance(child, _CONTAINERS) and inner):
@@ -55,4 +58,4 @@ def lasting_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> 
     tensors = [*model.parameters(), *model.buffers()]
     tensors += [weight for weight in model.parameters() if weight.requires_grad]
     tensors += [value for state in states for value in state.values() if torch.is_tensor(value)]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
