@@ -32,14 +32,6 @@ void Write(const TorchRuntime& runtime, const std::string& path) {
   Check(kWrite(runtime.get(), CString(path)));
 }
 
-// Calls `function`, and counts its time as host time inside Ferry.
-py::object Timed(const TorchRuntime& runtime, int work, py::handle function,
-                 const py::args& args) {
-  const HostScope scope =
-      CountHostTime(runtime.get(), static_cast<FerryHostWork>(work));
-  return function(*args);
-}
-
 }  // namespace
 
 void BindRuntime(py::module_& module) {
@@ -52,7 +44,6 @@ void BindRuntime(py::module_& module) {
   });
   py::class_<TorchRuntime, std::shared_ptr<TorchRuntime>>(module, "Runtime")
       .def(py::init(&Create))
-      .def("timed", &Timed)
       .def("stats", Text<FerryRuntimeStatsJson>, without_gil)
       .def("summary", Text<FerryRuntimeSummary>, without_gil)
       .def("advice", Text<FerryRuntimeAdvice>, without_gil)

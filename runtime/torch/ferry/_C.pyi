@@ -1,15 +1,12 @@
 """The extension module. Its source is in runtime/torch/bindings."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 
-_T = TypeVar("_T")
-
 class Runtime:
     def __init__(self, config: bytes, config_is_path: bool, device: str, /) -> None: ...
-    def timed(self, work: int, function: Callable[..., _T], /, *args: Any) -> _T: ...
     def stats(self) -> str: ...
     def summary(self) -> str: ...
     def advice(self) -> str: ...

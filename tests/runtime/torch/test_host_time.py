@@ -1,7 +1,9 @@
 """The reports say where the training thread's time went. Only sleeps set the times compared."""
 
+import ctypes
 import re
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,6 @@ from helpers import runtime
 from torch import nn
 
 import ferry
-from ferry import _host_time
 
 
 def host(rt):
@@ -65,11 +66,28 @@ def test_a_recompute_function_is_not_charged_to_unpacking(device):
     assert host(rt)["recompute"]["work_ns"] >= 0.05e9
 
 
-def test_a_scope_ends_with_an_exception_and_refuses_an_unknown_cause(device):
+def test_a_scope_ends_with_an_exception(device):
+    class Slow:
+        def to(self, device):
+            time.sleep(0.01)
+            raise OSError("disk")
+
     rt = ferry.Runtime(device=device)
-    with pytest.raises(ZeroDivisionError):
-        rt._native.timed(_host_time.BACKGROUND, divmod, 1, 0)
-    rt._native.timed(_host_time.READBACK, time.sleep, 0.01)
-    assert host(rt)["readback"]["work_ns"] >= 0.01e9
-    with pytest.raises(ferry.InvalidArgumentError, match="10 is not a FerryHostWork"):
-        rt._native.timed(10, list)
+    with pytest.raises(OSError, match="disk"):
+        next(rt.batches([Slow()]))
+    before = host(rt)["batches"]
+    assert before["work_ns"] >= 0.01e9
+    rt.readback().step({"loss": torch.ones((), device=device)})
+    assert host(rt)["readback"]["work_ns"] > 0
+    assert host(rt)["batches"] == before
+
+
+@pytest.mark.no_sim("it loads the package's own library")
+def test_the_c_api_refuses_an_unknown_cause():
+    library = ctypes.CDLL(str(Path(ferry.__file__).with_name("lib") / "libferry.so"))
+    library.FerryHostScopeBegin.restype = ctypes.c_void_p
+    library.FerryErrorMessage.restype = ctypes.c_char_p
+    scope = ctypes.c_void_p()
+    error = ctypes.c_void_p(library.FerryHostScopeBegin(None, 10, ctypes.byref(scope)))
+    assert b"10 is not a FerryHostWork" in library.FerryErrorMessage(error)
+    library.FerryErrorDestroy(error)
