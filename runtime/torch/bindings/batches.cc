@@ -4,6 +4,15 @@
 // over it than the copy does. So a batch of plain tensors in plain containers
 // runs no Python code. That also keeps Ctrl-C out: Python raises it only
 // between bytecodes, and where this file asks.
+//
+// Note [Batches that wait unread]
+// The trainer may run, and write to the source's memory, while a batch waits
+// that no upload has read. If its upload could not start, its dense tensors are
+// copied on the host. Borrowed leaves, which move by their own `to`, cannot be
+// copied: the trainer may have meant either value, as when they are trained. So
+// they are compared with a snapshot, and the batch is refused if they differ.
+// As that is slow, an epoch that has met such leaves takes no more batches
+// early.
 
 #include "ferry/runtime/c_api/batches.h"
 
@@ -113,14 +122,15 @@ bool MaySucceedLater(const py::error_already_set& error) {
 class Epoch {
  public:
   // `rebuild` makes a ferry._staging.rebuilt_batch.RebuiltBatch of any batch
-  // that is not plain.
+  // that is not plain. `set_aside` is that module's function.
   Epoch(RuntimePtr runtime, py::object source, size_t ahead, bool from_workers,
-        py::object rebuild)
+        py::object rebuild, py::object set_aside)
       : runtime_(std::move(runtime)),
-        ahead_(ahead),
         from_workers_(from_workers),
+        ahead_(ahead),
         source_(std::move(source)),
-        rebuild_(std::move(rebuild)) {}
+        rebuild_(std::move(rebuild)),
+        set_aside_(std::move(set_aside)) {}
 
   bool finished() const { return !source_ && pending_.empty(); }
 
@@ -128,6 +138,7 @@ class Epoch {
   py::object Next() {
     const std::unique_lock lock = AwaitTurn();
     const HostScope time = CountHostTime(runtime_->get(), FERRY_HOST_BATCHES);
+    if (!pending_.empty()) RefuseIfChanged(EntryPtr(pending_.back()));
     while (Advance()) {
     }
     if (pending_.empty()) {
@@ -142,7 +153,10 @@ class Epoch {
                       first->error.ptr());
       throw py::error_already_set();
     }
-    if (last != first && last->upload) last->upload->BeforeStep();
+    if (last != first) {
+      SetAside(*last);
+      if (last->upload) last->upload->BeforeStep();
+    }
     py::object batch;
     try {
       batch = HandOver(*first);
@@ -176,12 +190,13 @@ class Epoch {
       Py_VISIT(entry->taken.ptr());
       Py_VISIT(entry->error.ptr());
       Py_VISIT(entry->batch.ptr());
+      Py_VISIT(entry->snapshot.ptr());
     }
     return 0;
   }
 
  private:
-  // It has a batch that has been taken but not started, the source's error, or
+  // It has a batch that has been taken but not started, an error, or
   // an upload. Only the last entry can be other than an upload.
   struct Entry {
     py::object taken;
@@ -189,6 +204,8 @@ class Epoch {
     // What the upload fills: the batch if it is plain, or else a RebuiltBatch.
     py::object batch;
     std::unique_ptr<Upload> upload;
+    // Of the borrowed leaves, once the batch has been set aside.
+    py::object snapshot;
     bool plain = true;
     // Whether the batch still shows memory that its source may overwrite.
     bool borrows = false;
@@ -210,8 +227,8 @@ class Epoch {
   bool Advance() {
     if (!pending_.empty()) {
       const EntryPtr last = pending_.back();
-      if (last->taken) return TryStart(last);
       if (last->error) return false;
+      if (last->taken) return TryStart(last);
       last->upload->LetGo();
       if (last->borrows || pending_.size() > ahead_) return false;
       last->upload->AwaitRead();
@@ -230,13 +247,7 @@ class Epoch {
           py::reinterpret_steal<py::object>(PyIter_Next(source.ptr()));
     }
     if (PyErr_Occurred() != nullptr) {
-      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) {
-        throw py::error_already_set();
-      }
-      const py::error_already_set error;
-      entry->error = error.value();
-      if (error.trace())
-        PyException_SetTraceback(entry->error.ptr(), error.trace().ptr());
+      Defer(*entry, py::error_already_set());
     } else if (!entry->taken) {
       source_ = {};
     }
@@ -269,6 +280,7 @@ class Epoch {
       const py::list pairs;
       batch = rebuild_(entry.taken, pairs);
       entry.borrows = batch.attr("borrows").cast<bool>();
+      if (entry.borrows && !from_workers_) ahead_ = 0;
       for (const py::handle pair : pairs) {
         const auto tensors = pair.cast<py::tuple>();
         parts.push_back({tensors[0], tensors[1]});
@@ -279,7 +291,44 @@ class Epoch {
     entry.taken = {};
   }
 
+  // See Note [Batches that wait unread].
+  void SetAside(Entry& entry) {
+    if (entry.error || entry.snapshot) return;
+    try {
+      if (entry.taken) {
+        const py::tuple aside = set_aside_(entry.taken);
+        entry.snapshot = aside[1];
+        entry.taken = aside[0];
+      } else if (entry.borrows && !from_workers_) {
+        entry.snapshot = entry.batch.attr("snapshot")();
+      }
+    } catch (const py::error_already_set& error) {
+      Defer(entry, error);
+    }
+  }
+
+  static void RefuseIfChanged(const EntryPtr& entry) {
+    if (entry->error || !entry->snapshot) return;
+    try {
+      entry->snapshot.attr("require_unchanged")();
+    } catch (const py::error_already_set& error) {
+      if (MaySucceedLater(error)) throw;
+      Defer(*entry, error);
+    }
+  }
+
+  // Keeps `error` for the entry's turn, unless it is an interrupt.
+  static void Defer(Entry& entry, const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw error;
+    entry.error = error.value();
+    if (error.trace()) {
+      PyException_SetTraceback(entry.error.ptr(), error.trace().ptr());
+    }
+  }
+
   static py::object HandOver(Entry& entry) {
+    // A leaf's `to` may change the leaf, and then fail.
+    entry.snapshot = {};
     const bool other_stream = entry.upload->HandOver();
     if (entry.plain) return entry.batch;
     return entry.batch.attr("hand_over")(other_stream);
@@ -288,23 +337,27 @@ class Epoch {
   // Throws `error`, and drops the entry if it would only fail again.
   [[noreturn]] void Fail(const EntryPtr& entry,
                          const py::error_already_set& error) {
-    if (error.matches(PyExc_Exception) && !MaySucceedLater(error))
+    if (error.matches(PyExc_Exception) && !MaySucceedLater(error)) {
       Remove(entry);
+    } else {
+      SetAside(*entry);
+    }
     throw error;
   }
 
   void Remove(const EntryPtr& entry) { std::erase(pending_, entry); }
 
   const RuntimePtr runtime_;
-  const size_t ahead_;
   const bool from_workers_;
 
   // Keeps other threads out while a call has released the GIL.
   std::recursive_mutex mutex_;
+  size_t ahead_;
   std::shared_ptr<Uploader> uploader_;
   std::deque<EntryPtr> pending_;
   py::object source_;  // Null once it has ended.
   const py::object rebuild_;
+  const py::object set_aside_;
 };
 
 // Null until __init__ has run.
@@ -339,7 +392,8 @@ py::object NextBatch(Epoch& epoch) {
 
 void BindBatches(py::module_& module) {
   py::class_<Epoch>(module, "Epoch", py::custom_type_setup(MakeCollectable))
-      .def(py::init<RuntimePtr, py::object, size_t, bool, py::object>())
+      .def(py::init<RuntimePtr, py::object, size_t, bool, py::object,
+                    py::object>())
       .def("__next__", &NextBatch)
       .def("finished", &Epoch::finished)
       .def("close", &Epoch::Close)

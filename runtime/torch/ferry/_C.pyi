@@ -162,6 +162,7 @@ class Epoch:
         ahead: int,
         from_workers: bool,
         rebuild: Callable[[Any, list[_UploadPart]], object],
+        set_aside: Callable[[Any], tuple[Any, object]],
         /,
     ) -> None: ...
     def __next__(self) -> Any: ...

@@ -294,6 +294,74 @@ def test_a_source_may_reuse_the_memory_of_any_leaf(rt, kind):
     assert [values.unique().tolist() for values in seen] == [[i] for i in range(6)]
 
 
+BORROWED = [
+    pytest.param(kind, marks=[NO_SIM] if "sparse" in kind else [])
+    for kind in LEAVES
+    if kind not in ("plain", "subclass", "packed", "on the device")
+]
+
+
+@pytest.mark.parametrize("ahead", [1, 3])
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("kind", BORROWED)
+def test_a_leaf_that_moves_itself_is_refused_once_if_a_step_overwrites_it(rt, kind, first, ahead):
+    make, read = LEAVES[kind]
+    reused = torch.zeros(50, device=rt.device if "device" in kind else "cpu")
+    own = range(first, 8, 2)
+
+    def load(i):
+        return make(reused.fill_(i), rt.device) if i in own else torch.tensor([i])
+
+    batches, seen = rt.batches(map(load, range(8)), ahead), []
+    for i in range(8):
+        if i == first > 0:
+            with pytest.raises(ferry.InvalidArgumentError, match="ahead=0"):
+                next(batches)
+        else:
+            seen += (read(next(batches)) if i in own else next(batches)).unique().tolist()
+        reused.data.fill_(-1)
+    assert seen == [i for i in range(8) if not i == first > 0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda store: setattr(store, "nodes", torch.zeros(3)),
+        lambda store: setattr(store, "label", 2),
+        lambda store: store.array.fill(2),
+        lambda store: store.ids.append(2),
+    ],
+)
+def test_any_change_to_an_object_that_was_taken_early_is_refused(rt, change):
+    graph = Graph(torch.ones(3))
+    vars(graph.store).update(label=1, array=torch.ones(2).numpy(), ids=bytearray(1), owner=graph)
+    batches = rt.batches([torch.ones(1), graph])
+    next(batches)
+    change(graph.store)
+    with pytest.raises(ferry.InvalidArgumentError, match="ahead=0"):
+        next(batches)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_leaf_that_was_taken_early_and_left_alone_is_accepted(rt, kind):
+    make, read = LEAVES[kind]
+    values = torch.tensor([1, float("nan")])
+    _, leaf = rt.batches([torch.ones(1), make(values, rt.device)])
+    assert_same_bits([read(leaf).flatten()], [values])
+
+
+@pytest.mark.streams
+def test_a_copy_that_is_still_filling_an_early_leaf_is_no_change(rt):
+    def source():
+        yield torch.ones(1)
+        host, origin = torch.zeros(3).pin_memory(), torch.ones(3, device=rt.device)
+        delay(rt.device)
+        yield Graph(host.copy_(origin, non_blocking=True))
+
+    _, graph = rt.batches(source())
+    assert graph.store.nodes.tolist() == [1, 1, 1]
+
+
 @pytest.mark.streams
 @pytest.mark.parametrize("size", [50, 1 << 17])
 @pytest.mark.parametrize("kind", KINDS)

@@ -449,6 +449,25 @@ def test_a_batch_that_finds_no_memory_is_kept_for_the_next_call(device):
     assert numbers(batches) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_a_batch_that_finds_no_memory_keeps_its_values(device, kind, early):
+    rt = ferry.Runtime({"pinned_pool": {"limit": "16MiB"}}, device)
+    ring = rt.staging([ferry.Field("most", torch.uint8, 14 << 20)], slots=1)
+    reused = torch.ones(1 << 20)
+    batches = rt.batches([[torch.zeros(1)]] * early + [kind([reused])])
+    if early:
+        assert numbers(next(batches)) == [0]
+    else:
+        with pytest.raises(ferry.OutOfMemoryError):
+            next(batches)
+    assert rt.stats()["loader"]["batches"] == early
+    reused.fill_(-1)
+    del ring
+    batch = next(batches)
+    assert (type(batch), batch[0].device, numbers(batch)) == (kind, rt.device, [1])
+
+
 def interrupt_at(count):
     """A profiler that raises where Python looks for Ctrl-C: as calls begin, and after C calls."""
     events = itertools.count()

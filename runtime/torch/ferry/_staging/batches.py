@@ -12,7 +12,7 @@ import torch
 
 from ferry import _C
 from ferry._staging import receiver
-from ferry._staging.rebuilt_batch import RebuiltBatch
+from ferry._staging.rebuilt_batch import RebuiltBatch, set_aside
 
 _Batch = TypeVar("_Batch")
 
@@ -55,7 +55,8 @@ class _Epoch(_C.Epoch):
         if from_workers:
             receiver.attach(source)
         rebuild = functools.partial(RebuiltBatch, device)
-        super().__init__(runtime, source, ahead, from_workers, rebuild)
+        aside = functools.partial(set_aside, device)
+        super().__init__(runtime, source, ahead, from_workers, rebuild, aside)
         _epochs.add(self)
 
     def __iter__(self) -> _Epoch:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import gc
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ferry import _C, _tree
+from ferry._staging.snapshot import ATOMS, Snapshot, await_copies, is_data, strided_parts
 from ferry.errors import InvalidArgumentError
 
-_ATOMS = frozenset({bool, bytes, float, int, str, type(None)})
 # How many references deep to look for an object's tensors.
 _DEPTH = 3
 
@@ -44,9 +43,12 @@ class RebuiltBatch:
                 tensor.record_stream(consumer)
         return _tree.map_batch(self._move, self._batch)
 
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._device, self._borrowed.values())
+
     def _replace(self, uploads: list[_C._UploadPart], leaf: Any) -> Any:
         kind = type(leaf)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return leaf
         if isinstance(leaf, torch.Tensor):
             if _is_dense_data(leaf):
@@ -73,7 +75,17 @@ class RebuiltBatch:
 
     def _borrowed_device_memory(self) -> Iterator[torch.Tensor]:
         for tensor in _tensors_in(self._borrowed, 2 * _DEPTH, into_objects=True):
-            yield from (part for part in _strided_parts(tensor) if part.device == self._device)
+            yield from (part for part in strided_parts(tensor) if part.device == self._device)
+
+
+def set_aside(device: torch.device, batch: Any) -> tuple[Any, Snapshot]:
+    """A copy of `batch` on the host, and a snapshot of the leaves that it still borrows."""
+    copies: list[_C._UploadPart] = []
+    rebuilt = RebuiltBatch(torch.device("cpu"), batch, copies)
+    for source, target in copies:
+        await_copies(device, source)
+        target.copy_(source)
+    return rebuilt._batch, Snapshot(device, rebuilt._borrowed.values())
 
 
 def _is_dense_data(tensor: torch.Tensor) -> bool:
@@ -115,23 +127,5 @@ def _tensors_in(holder: object, depth: int, into_objects: bool) -> Iterator[torc
     for held in gc.get_referents(holder) if depth > 0 else ():
         if isinstance(held, torch.Tensor):
             yield held
-        elif isinstance(held, (dict, list, tuple)) or (into_objects and _is_data(held)):
+        elif isinstance(held, (dict, list, tuple)) or (into_objects and is_data(held)):
             yield from _tensors_in(held, depth - 1, into_objects)
-
-
-def _is_data(held: object) -> bool:
-    return hasattr(type(held), "to") or not (callable(held) or isinstance(held, types.ModuleType))
-
-
-def _strided_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors in whose memory `tensor` lies."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [part for each in inner if torch.is_tensor(each) for part in _strided_parts(each)]
-    if tensor.layout == torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return [tensor.values() if tensor.is_nested else tensor]
