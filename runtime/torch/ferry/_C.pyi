@@ -1,15 +1,12 @@
 """The extension module. Its source is in runtime/torch/bindings."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 
-_T = TypeVar("_T")
-
 class Runtime:
     def __init__(self, config: bytes, config_is_path: bool, device: str, /) -> None: ...
-    def timed(self, work: int, function: Callable[..., _T], /, *args: Any) -> _T: ...
     def stats(self) -> str: ...
     def summary(self) -> str: ...
     def advice(self) -> str: ...
@@ -165,6 +162,7 @@ class Epoch:
         ahead: int,
         from_workers: bool,
         rebuild: Callable[[Any, list[_UploadPart]], object],
+        set_aside: Callable[[Any], tuple[Any, object]],
         /,
     ) -> None: ...
     def __next__(self) -> Any: ...
