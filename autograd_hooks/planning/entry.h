@@ -90,6 +90,7 @@ struct Entry {
   Form host = Form::kNone;
   bool leaving = false;  // Being copied out, and not needed since.
   bool small = false;
+  bool passed_over = false;
   bool deferred = false;  // Its compression has waited a call for room.
   bool is_live = false;   // Counted in Ledger::live.
   bool ahead = false;     // Fetched, and not yet used.

@@ -169,8 +169,7 @@ class Planner {
     const double excess = std::max(0.0, pinned - pinnable) + result.overshoot;
     tried.cost = result.nanos + tried.host_nanos +
                  kNanosPerPinnedByte * pinned + kNanosPerExcessByte * excess;
-    const bool fails = result.peak_pinned > profile_.pinned_limit;
-    if (fails) tried.cost += kNanosOfFailure;
+    if (pinned > pinnable) tried.cost += kNanosOfFailure;
     tried.moves = result.ledger.offloads > 0 || result.overshoot > 0;
     tried.pins_much = pinned > pinnable / 2;
     if (tried.cost < best_.cost) best_ = std::move(tried);

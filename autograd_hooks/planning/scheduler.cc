@@ -31,6 +31,7 @@ constexpr size_t kMaxSaveTimes = 4096;
 constexpr uint32_t kMaxReplays = 2;
 
 enum Rank : uint8_t {
+  kPassedOver,
   kLastResort,
   kOrdinary,
   kFallback,
@@ -57,6 +58,7 @@ inline Scheduler::VictimKey Scheduler::KeyAsVictim(const Entry& entry) {
     return {placed ? kPlacedLeaving : kLeaving, kNever - entry.copy_serial,
             entry.serial};
   }
+  if (entry.passed_over) return {kPassedOver, entry.next_use, entry.serial};
   if (entry.has_fallback && !entry.small) {
     return {kFallback, entry.next_use, entry.serial};
   }
@@ -407,10 +409,26 @@ absl::Status Scheduler::Enforce(size_t window, Entry* just_saved,
   if (!ranked_ && over()) RankVictims();
   while (over() && !victims_.map.empty()) {
     Entry& victim = *victims_.map.rbegin()->second;
-    FERRY_RETURN_IF_ERROR(Evict(victim, &victim == just_saved));
+    const absl::Status status = Evict(victim, &victim == just_saved);
+    if (absl::IsResourceExhausted(status) && PassOver(victim)) continue;
+    FERRY_RETURN_IF_ERROR(status);
   }
   NotePeaks();
   return absl::OkStatus();
+}
+
+// Puts a victim that found no pinned memory last, if another needs none.
+bool Scheduler::PassOver(Entry& victim) {
+  const auto needs_none = [&](const auto& ranked) {
+    const Entry& other = *ranked.second;
+    return &other != &victim && !other.passed_over &&
+           (other.recomputable || other.has_fallback);
+  };
+  if (victim.passed_over || std::ranges::none_of(victims_.map, needs_none)) {
+    return false;
+  }
+  Change(victim, [&] { victim.passed_over = true; });
+  return true;
 }
 
 absl::Status Scheduler::Evict(Entry& entry, bool just_saved) {

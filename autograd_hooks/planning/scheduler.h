@@ -237,6 +237,7 @@ class Scheduler {
     return Signed(device_bytes() + incoming) > ceiling_;
   }
   absl::Status Enforce(size_t window, Entry* just_saved, size_t incoming = 0);
+  bool PassOver(Entry& victim);
   absl::Status Evict(Entry& entry, bool just_saved);
   absl::Status StartCopy(Entry& entry);
   absl::Status Fetch(Entry& entry, bool urgent);

@@ -3,12 +3,8 @@
 #include <ATen/record_function.h>
 #include <c10/util/SmallVector.h>
 #include <pthread.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -16,7 +12,6 @@
 #include <mutex>
 #include <optional>
 #include <string_view>
-#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -52,27 +47,6 @@ void Unlocked(Work work) {
   unlocker([](void* bound) { (*static_cast<Work*>(bound))(); }, &work);
 }
 
-// Whether the backward pass that is running has hooks or custom Functions. The
-// hooks of DistributedDataParallel write only to gradients.
-bool RunsProgramCode() {
-  using torch::autograd::Node;
-  const auto is_foreign = [](const auto& hook) {
-    return dynamic_cast<const torch::autograd::utils::LambdaPostHook*>(
-               hook.get()) == nullptr;
-  };
-  return std::ranges::any_of(
-      *torch::autograd::get_current_graph_task_nodes_in_graph(),
-      [&](Node* node) {
-        const std::string_view type = typeid(*node).name();
-        return !node->pre_hooks().empty() ||
-               !node->tensor_pre_hooks().empty() ||
-               node->tensor_post_acc_grad_hooks() != nullptr ||
-               std::ranges::any_of(node->post_hooks(), is_foreign) ||
-               type.find("PyNode") != std::string_view::npos ||
-               type.find("CppNode") != std::string_view::npos;
-      });
-}
-
 class Listener {
  public:
   // Never destroyed, because other threads may run operators during exit.
@@ -103,11 +77,10 @@ class Listener {
       if (pass == nullptr) continue;
       records |= pass->records();
       samples |= pass->samples();
-      watches |= !pass->weights().empty();
+      watches |= pass->watches();
     }
     samples_ = samples;
-    const bool wanted =
-        records || samples || (watches && plain_backwards_ == 0);
+    const bool wanted = records || samples || watches;
     if (std::exchange(enabled_, wanted) == wanted) return;
     (wanted ? at::reenableCallback : at::disableCallback)(handle_);
   }
@@ -133,23 +106,6 @@ class Listener {
     });
   }
 
-  // The callback would slow a backward pass, so one in which the program has no
-  // way to write to a weight is left unwatched.
-  void NoteBackward(int task) {
-    if (examined_task_.exchange(task) == task || RunsProgramCode()) return;
-    ++plain_backwards_;
-    // A pass that raises does not call its callbacks, but it does destroy them.
-    auto token = std::shared_ptr<Listener>(this, [](Listener* self) {
-      --self->plain_backwards_;
-      Unlocked([&] { self->Update(); });
-    });
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [held = std::make_shared<std::shared_ptr<Listener>>(std::move(token))] {
-          held->reset();
-        });
-    Unlocked([&] { Update(); });
-  }
-
   bool samples() const { return samples_.load(std::memory_order_relaxed); }
   bool forked() const { return forked_.load(std::memory_order_relaxed); }
 
@@ -170,8 +126,7 @@ class Listener {
   std::vector<std::weak_ptr<Pass>> passes_;
   bool enabled_ = false;
   std::atomic<bool> samples_ = false;
-  std::atomic<int> examined_task_ = -1;
-  std::atomic<int> plain_backwards_ = 0;
+
   std::atomic<bool> forked_ = false;
 };
 
@@ -197,7 +152,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   listener.Sample();
   if (inside == Inside::kPure) return nullptr;
   const int task = torch::autograd::get_current_graph_task_id();
-  if (task != -1) listener.NoteBackward(task);
+
   // The engine marks each node that it runs.
   if (std::string_view(call.name()).starts_with("autograd::")) return nullptr;
 

@@ -1,7 +1,9 @@
 #include "ferry/runtime/torch/recording/pass.h"
 
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -10,6 +12,8 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -24,6 +28,30 @@ namespace {
 // A thread that ends with a pass still open leaves it behind, since destroying
 // a saver that late may need an interpreter that has gone.
 thread_local std::vector<std::shared_ptr<Pass>>* open_passes = nullptr;
+
+// Whether the backward pass that is running has hooks or custom Functions. The
+// hooks of DistributedDataParallel write only to gradients.
+bool RunsProgramCode() {
+  using torch::autograd::Node;
+  const auto is_foreign = [](const auto& hook) {
+    return dynamic_cast<const torch::autograd::utils::LambdaPostHook*>(
+               hook.get()) == nullptr;
+  };
+  const auto calls_out = [&](Node* node) {
+    const std::string_view type = typeid(*node).name();
+    return !node->pre_hooks().empty() || !node->tensor_pre_hooks().empty() ||
+           node->tensor_post_acc_grad_hooks() != nullptr ||
+           std::ranges::any_of(node->post_hooks(), is_foreign) ||
+           type.find("PyNode") != std::string_view::npos ||
+           type.find("CppNode") != std::string_view::npos;
+  };
+  // The first node is not among those that the graph lists.
+  Node* current = torch::autograd::get_current_node().get();
+  return current == nullptr || calls_out(current) ||
+         std::ranges::any_of(
+             *torch::autograd::get_current_graph_task_nodes_in_graph(),
+             calls_out);
+}
 
 }  // namespace
 
@@ -119,9 +147,31 @@ void Pass::NoteMathSite(uint64_t site) {
   math_sites_.push_back(site);
 }
 
+// The callback would slow backward, so it stays off if the program has no way
+// to write to a weight meanwhile.
+void Pass::StopWatchingIfSafe() {
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task == -1 || weights_.empty() || unpacked_task_.exchange(task) == task ||
+      RunsProgramCode()) {
+    return;
+  }
+  ++plain_backwards_;
+  // A backward pass that raises does not call its callbacks, but destroys them.
+  const auto resume = [weak = weak_from_this()](void*) {
+    if (const auto pass = weak.lock()) --pass->plain_backwards_;
+    UpdateListener();
+  };
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [token = std::make_shared<std::shared_ptr<void>>(nullptr, resume)] {
+        token->reset();
+      });
+  UpdateListener();
+}
+
 // Whatever still has its bytes keeps them, in this step and in later ones.
 void Pass::BeforeUnpack() {
   ThrowIfFailed();
+  StopWatchingIfSafe();
   for (const uint64_t site : weights_.TakeSpoiltSites()) {
     FerryTapeRefute(tape(), site,
                     "a weight that it reads changes before backward");

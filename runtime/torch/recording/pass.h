@@ -48,6 +48,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
 
   bool records() const { return records_; }
   bool samples() const { return FerryTapeInterests(tape()).samples; }
+  bool watches() const { return !weights_.empty() && plain_backwards_ == 0; }
   uint64_t math_settings() const { return math_settings_; }
 
   void SetName(const std::string& name, bool starts_block);
@@ -80,6 +81,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
 
  private:
   static FerryOwner Lend(void* context);
+  void StopWatchingIfSafe();
 
   const std::shared_ptr<Policy> policy_;
   const Handle<FerryTape, FerryTapeDestroy> tape_;
@@ -89,6 +91,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::atomic<bool> records_ = false;
   bool sampled_ = false;
   std::atomic<int> checked_task_ = -1;
+  std::atomic<int> unpacked_task_ = -1;
+  std::atomic<int> plain_backwards_ = 0;
 
   std::mutex mutex_;
   std::exception_ptr failure_;

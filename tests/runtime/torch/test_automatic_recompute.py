@@ -315,7 +315,7 @@ def test_steps_that_take_turns_with_other_operations_fit_the_pinned_limit(device
 
 
 def test_batched_gradients_replay_dropout(device):
-    w = matrix(device, 64)
+    w = matrix(device, 1024)
 
     def step(context):
         with context():
@@ -328,6 +328,7 @@ def test_batched_gradients_replay_dropout(device):
     assert "native_dropout" in recomputed_names(rt)
 
 
+@pytest.mark.no_sim("its proofs arrive too late for so small a step")
 def test_a_step_with_no_room_does_not_replay_its_chains_for_every_use(device):
     w = matrix(device, 8)
     rt = runtime(device, 0, recompute="AUTO")

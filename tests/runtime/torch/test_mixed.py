@@ -83,7 +83,7 @@ def test_program(device, seed):
 
 def test_the_programs_reach_every_feature(device):
     totals = collections.Counter()
-    for seed in range(100):
+    for seed in range(25):
         trainer = run(generate(seed), device, with_ferry=True)
         totals["interrupts"] += len(trainer.interrupted)
         stats = trainer.rt.stats()

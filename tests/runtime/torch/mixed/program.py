@@ -121,7 +121,9 @@ def generate(seed):
         lag=_maybe(rng, 0.6, [0, 1, 3]),
         actions=_actions(rng, streams),
     )
-    if program.saved_tensors is None or rng.random() < 0.4:
+    # Few programs are large enough to compress, and automatic plans would not compress those.
+    compresses = program.rows == 96 and saved_tensors["compression"] == "LOSSLESS"
+    if program.saved_tensors is None or compresses or rng.random() < 0.35:
         return program
     # The limit leaves the saved tensors from nothing to plenty, beside what has to stay.
     limit = _maybe(rng, 0.4, ["auto", "fits", "tight"])
