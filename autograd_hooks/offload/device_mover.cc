@@ -1,5 +1,7 @@
 #include "ferry/autograd_hooks/offload/device_mover.h"
 
+#include <array>
+#include <atomic>
 #include <cassert>
 #include <cstddef>
 #include <utility>
@@ -30,6 +32,13 @@ bool GoesInStream(const HostCopy& copy) {
 absl::Status WaitForOtherWrites(const Payload& payload, Stream& stream) {
   if (payload.other_writes.empty()) return absl::OkStatus();
   return stream.WaitFor(payload.other_writes);
+}
+
+// A kernel's first launch in the process loads it, which says nothing about its
+// speed.
+bool IsFirstLaunch(bool encodes, DType dtype) {
+  static std::array<std::array<std::atomic<bool>, kDTypeCount>, 2> launched;
+  return !launched[encodes ? 1 : 0][static_cast<size_t>(dtype)].exchange(true);
 }
 
 // The entry's payload, with its bytes in a Storage.
@@ -80,7 +89,9 @@ absl::StatusOr<Fence> DeviceMover::RunCodec(
     const char* track, const Payload& payload, Stream& stream,
     absl::FunctionRef<absl::Status()> launch) {
   Fence begin;
-  if (observer_.times_codec() || engine_.trace() != nullptr) {
+  const bool first =
+      IsFirstLaunch(payload.device == Form::kPlain, payload.dtype);
+  if ((observer_.times_codec() && !first) || engine_.trace() != nullptr) {
     FERRY_ASSIGN_OR_RETURN(begin, stream.RecordTimed());
   }
   FERRY_RETURN_IF_ERROR(launch());

@@ -17,7 +17,7 @@ def avoid_fragmentation() -> None:
     """
     if torch.cuda.get_allocator_backend() != "native":
         return
-    snapshot = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
+    snapshot = torch.cuda.memory._snapshot()
     given = [
         snapshot["allocator_settings"].get("PYTORCH_CUDA_ALLOC_CONF"),
         *map(os.getenv, _VARIABLES),

@@ -205,7 +205,7 @@ class Attachment:
 
     def _manage(self) -> None:
         """Puts the rest of the open pass under the runtime."""
-        autograd = torch._C._autograd
+        autograd: Any = torch._C._autograd
         # Under the program's own saved-tensor hooks, or torch.func, Ferry stands back.
         if autograd._saved_tensors_hooks_is_enabled() and not (
             autograd._top_saved_tensors_default_hooks(False)
