@@ -337,6 +337,7 @@ def test_a_step_with_no_room_does_not_replay_its_chains_for_every_use(device):
         x = w
         for _ in range(80):
             x = x.sin()
+            synchronize(device)  # So that its proof arrives in time on a busy GPU.
         return x
 
     check(rt, forward, [w], steps=2)

@@ -142,6 +142,6 @@ def test_a_failure_detaches(device):
     callback, module = FerryCallback(**ZERO_BUDGET), Failing()
     with pytest.raises(ValueError, match="a bad batch"):
         fit(module, device, [callback])
-    assert recomputed_names(callback.runtime)
+    assert saved_stats(callback.runtime)["saves"] > 0
     module.__class__ = Regression
     assert_detached(callback, module, device)
