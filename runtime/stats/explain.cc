@@ -140,7 +140,7 @@ class Advisor {
         saved.recompute() == "AUTO") {
       Add("device.memory_limit", waited, "Compute waited ", Lost(waited),
           " for saved tensors. Raise device.memory_limit or pinned_pool.limit "
-          "if you can, or use a smaller batch; `ferryctl plan --memory-limit` "
+          "if you can, or use a smaller batch; `ferryctl plan --memory_limit` "
           "predicts the time at another limit.");
     } else if (Notable(waited)) {
       Add(lossless ? "saved_tensors.device_budget"

@@ -259,9 +259,9 @@ absl::Status CheckFlags(const Arguments& arguments) {
   if (given("budget") + given("slowdown") + given("budgets") > 1) {
     return BadUsage("give only one of --budget, --slowdown and --budgets");
   }
-  if (given("memory-limit") > 0 &&
+  if (given("memory_limit") > 0 &&
       arguments.flags.size() > 1 + given("compression")) {
-    return BadUsage("--memory-limit goes with no flag but --compression");
+    return BadUsage("--memory_limit goes with no flag but --compression");
   }
   if (given("output") > given("budget") + given("slowdown")) {
     return BadUsage(
@@ -282,10 +282,10 @@ absl::Status Plan(const Arguments& arguments, std::string& out) {
   if (const auto text = arguments.flag("compression")) {
     FERRY_ASSIGN_OR_RETURN(options.compression, ParseCompression(*text));
   }
-  if (const auto text = arguments.flag("memory-limit")) {
+  if (const auto text = arguments.flag("memory_limit")) {
     const absl::StatusOr<size_t> limit = ParseByteSize(*text);
     if (!limit.ok())
-      return BadUsage(Annotate(limit.status(), "--memory-limit"));
+      return BadUsage(Annotate(limit.status(), "--memory_limit"));
     FERRY_ASSIGN_OR_RETURN(const std::string details,
                            Details(recording, std::min(*limit, kMaxBytes)));
     out += details;
@@ -343,10 +343,9 @@ Command PlanCommand() {
            {"slowdown", "RATIO",
             "The same for the least budget that costs at most this: 1.1x or "
             "10%."},
-           {"memory-limit", "SIZE",
+           {"memory_limit", "SIZE",
             "Prints the plan under this device.memory_limit, for a run that "
-            "had "
-            "one."},
+            "had one."},
            {"output", "FILE", "Writes that config to FILE instead."},
            {"budgets", "A,B,...", "Prints the curve at these budgets only."},
            {"compression", "MODE", "OFF or LOSSLESS. Default: as recorded."},
