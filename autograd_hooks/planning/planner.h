@@ -29,7 +29,7 @@ struct PlannerHints {
 // savings are ranked by time spent for each byte, and the one open question is
 // how far down that list to go. For each answer tried, eviction by furthest
 // next use says what must still be offloaded, and the simulator gives a time.
-std::shared_ptr<const Plan> MakePlan(const StepProfile& profile,
+std::shared_ptr<const Plan> MakePlan(const StepProfile& measured,
                                      const SavedTensorOptions& options,
                                      const PlannerHints& hints = {});
 

@@ -25,6 +25,8 @@ size_t UsableWithGaps(size_t usable) {
 // What an unknown step may allocate between two calls, in its largest tensors.
 constexpr int64_t kGuessedTensors = 8;
 
+constexpr uint64_t kRecentSteps = 16;
+
 int64_t Signed(size_t size) { return static_cast<int64_t>(size); }
 
 }  // namespace
@@ -67,11 +69,23 @@ absl::Status MemoryMeter::Resolve(const MemoryReading& reading) {
 }
 
 void MemoryMeter::SetTarget() {
+  card_target_ =
+      std::min(UsableWithGaps(usable_),
+               usable_ - usable_ / 20 - std::min(gaps_, usable_ / 4));
   // The margin is for the allocator's rounding, and for a replay's workspace.
-  target_ =
-      std::min(limit_ - std::min(limit_ / 64, 16 * kMiB),
-               std::min(UsableWithGaps(usable_),
-                        usable_ - usable_ / 20 - std::min(gaps_, usable_ / 4)));
+  target_ = std::min(limit_ - std::min(limit_ / 64, 16 * kMiB), card_target_);
+}
+
+// See Note [Room for gradients].
+void MemoryMeter::SpareRoomForGradients() {
+  const int64_t base = trace_.base;
+  if (base >= highest_base_ - highest_base_ / 64 ||
+      steps_ > highest_base_step_ + kRecentSteps) {
+    highest_base_ = base;
+    highest_base_step_ = steps_;
+  }
+  spared_ = std::max<int64_t>(
+      highest_base_ - base - Signed(card_target_ - target_), 0);
 }
 
 absl::Status MemoryMeter::BeginStep(bool measure) {
@@ -88,6 +102,8 @@ absl::Status MemoryMeter::BeginStep(bool measure) {
   ++steps_;
   includes_saved_ = reading.includes_saved;
   top_ = std::max(top_, base);
+  SpareRoomForGradients();
+  in_backward_ = false;
   measuring_ = measure;
   peak_at_begin_ = reading.peak_in_use;
   saved_bytes_ = 0;
@@ -173,6 +189,7 @@ void MemoryMeter::BeginCall(bool is_use, std::optional<size_t> growth,
   const MemoryReading reading = Read();
   other_ = Signed(reading.in_use) - Signed(scheduler_.device_bytes());
   growth_ = growth;
+  in_backward_ |= is_use;
   // A large tensor needs a block of its own, to which the gaps contribute
   // nothing.
   const size_t large = usable_ / 64;
@@ -237,7 +254,8 @@ void MemoryMeter::SetCeiling() {
   const int64_t reserve = growth_.has_value()
                               ? (replaying_ ? 0 : Signed(*growth_))
                               : Guess() / (replaying_ ? 4 : 1);
-  scheduler_.SetCeiling(Signed(target_) - other_ - reserve);
+  scheduler_.SetCeiling(Signed(target_) - other_ - reserve -
+                        (in_backward_ ? 0 : spared_));
 }
 
 void MemoryMeter::Sample() {

@@ -23,6 +23,14 @@ namespace ferry::internal {
 // use, and leaves room for what the trainer will allocate before the next one.
 // That is known from an earlier step of the kind. Until then, half of the free
 // memory is left, or several of the largest tensors so far if that is more.
+//
+// Note [Room for gradients]
+// Under accumulation the first pass has more room than the others. If it filled
+// a full card, its gradients would come to lie above its activations, in the
+// addresses that the next pass needs in one piece for its largest tensors. A
+// caching allocator then has to empty its cache, which stalls the device for
+// longer than recompute would. So near the card's size, a step is planned as if
+// it began with as much in use as any recent one.
 class MemoryMeter {
  public:
   MemoryMeter(TransferEngine& engine, MemoryLimit limit, Scheduler& scheduler);
@@ -34,7 +42,7 @@ class MemoryMeter {
   // In bytes, as of the latest step: the limit, and what plans may count on.
   size_t limit() const { return limit_; }
   size_t target() const { return target_; }
-  MemoryModel::Level level() const { return {trace_.base, top_}; }
+  MemoryModel::Level level() const { return {trace_.base + spared_, top_}; }
 
   // Steps in which the allocator's peak was seen to pass the limit.
   uint64_t steps_over() const { return steps_over_; }
@@ -76,6 +84,7 @@ class MemoryMeter {
   MemoryReading Read() const;
   absl::Status Resolve(const MemoryReading& reading);
   void SetTarget();
+  void SpareRoomForGradients();
   absl::Status CheckLastStep(const MemoryReading& reading);
   void Account(const MemoryReading& reading);
   void Rebase(const MemoryReading& reading);
@@ -91,7 +100,11 @@ class MemoryMeter {
   size_t target_ = kUnlimited;
   size_t usable_ = kUnlimited;
   size_t gaps_ = 0;  // The most that fragmentation has taken at a peak.
+  size_t card_target_ = kUnlimited;  // The target under the highest limit.
   int64_t top_ = 0;
+  int64_t highest_base_ = 0;
+  uint64_t highest_base_step_ = 0;
+  int64_t spared_ = 0;
   uint64_t steps_ = 0;
   uint64_t steps_over_ = 0;
   bool includes_saved_ = true;
@@ -107,6 +120,7 @@ class MemoryMeter {
   size_t saved_bytes_ = 0;
   int64_t other_ = 0;
   std::optional<size_t> growth_;
+  bool in_backward_ = false;
   bool replaying_ = false;
 
   // At the last reading.

@@ -88,6 +88,34 @@ TEST_P(MemoryLimitTest, CoversWhatTheTrainerAllocatesToo) {
   EXPECT_EQ(toy.stats().steps_over_limit, 0);
 }
 
+TEST_P(MemoryLimitTest, AFullCardKeepsRoomForAccumulatedGradients) {
+  // The most that a pass with no gradients holds, in tensors.
+  const auto peak_of_first_pass = [&](size_t limit, size_t card) {
+    ToyTrainer toy(stream(), Limit(limit * kSize));
+    const double total =
+        ValueOrDie(stream().device().QueryMemory()).total_bytes;
+    DeviceAllocator& allocator = toy.engine().allocator();
+    toy.policy().SetGauge([&allocator, share = card * kSize / total] {
+      const DeviceAllocator::Stats stats = allocator.stats();
+      return MemoryReading{.in_use = stats.live_bytes,
+                           .peak_in_use = stats.peak_bytes,
+                           .allocated_total = stats.allocated_bytes,
+                           .usable_share = share};
+    });
+    for (int step = 0; step < 3; ++step) {
+      Step(toy, 70, 12 * kSize);
+      const Storage gradients = Allocate(toy, 16 * kSize);
+      Step(toy, 70, 12 * kSize);
+    }
+    allocator.ResetPeak();
+    Step(toy, 70, 12 * kSize);
+    return toy.peak_memory() / kSize;
+  };
+  // An eighth of the card is left for gaps, so both targets are 56 tensors.
+  EXPECT_LE(peak_of_first_pass(64, 64), 56 - 16);
+  EXPECT_GE(peak_of_first_pass(56, 128), 52);
+}
+
 TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
   ToyTrainer toy(stream(), Limit(20 * kSize));
   const Storage weights = Allocate(toy, 10 * kSize);

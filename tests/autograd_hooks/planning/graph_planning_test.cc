@@ -202,6 +202,8 @@ TEST(GraphPlanningTest, TheCutCostsAsLittleAsAnyChoice) {
     const internal::RecomputeGraph graph(profile, Automatic(0), kMaxBytes);
     std::vector<double> run;
     std::vector<double> keep;
+    run.reserve(profile.recipes.size());
+    keep.reserve(profile.items.size());
     for (const auto& recipe : profile.recipes) run.push_back(recipe.nanos);
     for (const auto& item : profile.items) keep.push_back(item.size >> 5);
     const auto cost = [&](std::vector<bool> active) {
