@@ -342,6 +342,13 @@ def test_any_change_to_an_object_that_was_taken_early_is_refused(rt, change):
         next(batches)
 
 
+def test_an_early_leaf_that_is_too_deep_to_check_is_named(rt):
+    graph = Graph(torch.ones(3))
+    graph.store.history = [[[[[[[1]]]]]]]
+    with pytest.warns(UserWarning, match="list too many references deep"):
+        list(rt.batches([torch.ones(1), graph]))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_leaf_that_was_taken_early_and_left_alone_is_accepted(rt, kind):
     make, read = LEAVES[kind]

@@ -200,3 +200,30 @@ def test_another_thread_may_make_an_array_during_a_pass(rt, device, x):
         model[0].up.register_forward_hook(lambda *_: seen.append(pool.submit(save).result()))
         assert torch.equal(run(model, x), run(plain, x))
     assert torch.equal(seen[0], plain[0].up.bias.cpu())
+
+
+def through_a_base(weight):
+    base = weight.detach().repeat(2)
+    base = base.pin_memory() if weight.is_pinned() else base
+    weight.data = base[: len(weight)]
+    return base.fill_
+
+
+@pytest.mark.filterwarnings("error:.*shares its memory")
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("alias", [*WRITERS, through_an_operator, through_a_base])
+def test_an_alias_from_before_streaming_is_named(rt, device, x, alias, pinned):
+    pinned &= device.type != "cpu"
+    if "numpy" in alias.__name__ and device.type != "cpu" and not pinned:
+        pytest.skip("NumPy shows only CPU tensors")
+    plain, model = twins(stack(2), device)
+    if pinned:
+        rt.pin(model)
+    else:
+        model.to(device)
+    held = alias(model[1].up.bias)
+    with pytest.raises(UserWarning, match=r'"1\.up\.bias".*Drop or clone'):
+        rt.stream_weights(model, Block.NBYTES)
+    del held
+    rt.stream_weights(model, Block.NBYTES)
+    assert torch.equal(run(model, x), run(plain, x))

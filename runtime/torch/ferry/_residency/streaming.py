@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from ferry import _C
-from ferry._residency import moves, streamed_block, weights
+from ferry._residency import aliases, moves, streamed_block, weights
 from ferry._residency.streamed_block import StreamedBlock
 from ferry._residency.streamed_steps import StreamedSteps
 from ferry.errors import InvalidArgumentError
@@ -130,6 +130,7 @@ class WeightStreamer:
         self._indices = {module: index for index, module in enumerate(modules)}
         budget = "" if device_budget is None else str(device_budget)
         with weights.untracked():
+            aliases.warn_of_aliases(device, specs, self._kept)
             for module in modules:
                 for tensor in moves.tensors_of(module):
                     weights.give_version_counter(tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import types
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -103,6 +104,12 @@ def _contents(objects: Iterable[Any], depth: int, seen: dict[int, Any]) -> Itera
                 inner = gc.get_referents(held)
             if depth > 0:
                 yield from _contents(inner, depth - 1, seen)
+            elif inner:
+                warnings.warn(
+                    f"a batch that was taken early holds a {kind.__name__} too many references "
+                    "deep to check; pass ahead=0 if a step may change it",
+                    stacklevel=1,
+                )
 
 
 def _is_same(a: Any, b: Any) -> bool:
