@@ -153,10 +153,13 @@ absl::Status Prover::Collect() {
 
 absl::StatusOr<bool> Prover::Await() {
   if (comparisons_.empty()) return false;
-  FERRY_RETURN_IF_ERROR(comparisons_.front().first.done().Synchronize());
-  FERRY_RETURN_IF_ERROR(comparisons_.front().second.done().Synchronize());
+  const size_t before = comparisons_.size();
+  const Comparison& oldest = comparisons_.front();
+  for (const Checksum* checksum : {&oldest.first, &oldest.second}) {
+    FERRY_RETURN_IF_ERROR(checksum->done().Synchronize());
+  }
   FERRY_RETURN_IF_ERROR(Collect());
-  return true;
+  return comparisons_.size() < before;
 }
 
 }  // namespace ferry::internal
