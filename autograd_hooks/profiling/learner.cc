@@ -123,16 +123,17 @@ void Learner::FollowPlan() {
 void Learner::SetCeiling(bool is_use) {
   const KnownStep* kind = tracker_.expected();
   std::optional<size_t> growth;
+  size_t room = kUnlimited;
   if (kind != nullptr && !kind->memory().empty()) {
     const uint32_t call = tracker_.calls() - 1;
     const double bytes = tracker_.steepest_scale() * kind->total_bytes();
-    // Filling the memory, only to empty it again for the logits, would leave
-    // the allocator gaps where it needs large blocks.
+    // With no plan, nothing has been copied ahead of the peak.
     growth = plan_ == nullptr && !is_use
                  ? kind->memory().GrowthToPeak(call, bytes)
                  : kind->memory().Growth(call, bytes);
+    room = kind->memory().Room(call, meter_.level());
   }
-  meter_.BeginCall(is_use, growth, tracker_.seen_bytes());
+  meter_.BeginCall(is_use, growth, room, tracker_.seen_bytes());
 }
 
 StepProfile Learner::Profile() {

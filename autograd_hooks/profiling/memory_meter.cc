@@ -76,16 +76,24 @@ void MemoryMeter::SetTarget() {
   target_ = std::min(limit_ - std::min(limit_ / 64, 16 * kMiB), card_target_);
 }
 
-// See Note [Room for gradients].
-void MemoryMeter::SpareRoomForGradients() {
+// Near the card's size all passes of an accumulation have the same room, and so
+// share their plans. See Note [Room on a full card].
+MemoryModel::Level MemoryMeter::level() const {
+  return {.base = std::max(trace_.base,
+                           highest_base_ - Signed(card_target_ - target_)),
+          .top = top_,
+          .highest_base = highest_base_,
+          .target = Signed(target_),
+          .card = Signed(card_target_)};
+}
+
+void MemoryMeter::NoteBase() {
   const int64_t base = trace_.base;
   if (base >= highest_base_ - highest_base_ / 64 ||
       steps_ > highest_base_step_ + kRecentSteps) {
     highest_base_ = base;
     highest_base_step_ = steps_;
   }
-  spared_ = std::max<int64_t>(
-      highest_base_ - base - Signed(card_target_ - target_), 0);
 }
 
 absl::Status MemoryMeter::BeginStep(bool measure) {
@@ -102,8 +110,8 @@ absl::Status MemoryMeter::BeginStep(bool measure) {
   ++steps_;
   includes_saved_ = reading.includes_saved;
   top_ = std::max(top_, base);
-  SpareRoomForGradients();
-  in_backward_ = false;
+  NoteBase();
+  room_ = kUnlimited;
   measuring_ = measure;
   peak_at_begin_ = reading.peak_in_use;
   saved_bytes_ = 0;
@@ -185,11 +193,11 @@ std::optional<MemoryTrace> MemoryMeter::EndStep(size_t saved_bytes) {
 }
 
 void MemoryMeter::BeginCall(bool is_use, std::optional<size_t> growth,
-                            size_t saved_bytes) {
+                            size_t room, size_t saved_bytes) {
   const MemoryReading reading = Read();
   other_ = Signed(reading.in_use) - Signed(scheduler_.device_bytes());
   growth_ = growth;
-  in_backward_ |= is_use;
+  room_ = room;
   // A large tensor needs a block of its own, to which the gaps contribute
   // nothing.
   const size_t large = usable_ / 64;
@@ -254,8 +262,9 @@ void MemoryMeter::SetCeiling() {
   const int64_t reserve = growth_.has_value()
                               ? (replaying_ ? 0 : Signed(*growth_))
                               : Guess() / (replaying_ ? 4 : 1);
-  scheduler_.SetCeiling(Signed(target_) - other_ - reserve -
-                        (in_backward_ ? 0 : spared_));
+  const size_t room = replaying_ ? kMaxBytes : std::min(room_, kMaxBytes);
+  scheduler_.SetCeiling(
+      std::min(Signed(target_) - other_ - reserve, Signed(room)));
 }
 
 void MemoryMeter::Sample() {

@@ -23,14 +23,6 @@ namespace ferry::internal {
 // use, and leaves room for what the trainer will allocate before the next one.
 // That is known from an earlier step of the kind. Until then, half of the free
 // memory is left, or several of the largest tensors so far if that is more.
-//
-// Note [Room for gradients]
-// Under accumulation the first pass has more room than the others. If it filled
-// a full card, its gradients would come to lie above its activations, in the
-// addresses that the next pass needs in one piece for its largest tensors. A
-// caching allocator then has to empty its cache, which stalls the device for
-// longer than recompute would. So near the card's size, a step is planned as if
-// it began with as much in use as any recent one.
 class MemoryMeter {
  public:
   MemoryMeter(TransferEngine& engine, MemoryLimit limit, Scheduler& scheduler);
@@ -42,7 +34,7 @@ class MemoryMeter {
   // In bytes, as of the latest step: the limit, and what plans may count on.
   size_t limit() const { return limit_; }
   size_t target() const { return target_; }
-  MemoryModel::Level level() const { return {trace_.base + spared_, top_}; }
+  MemoryModel::Level level() const;
 
   // Steps in which the allocator's peak was seen to pass the limit.
   uint64_t steps_over() const { return steps_over_; }
@@ -54,8 +46,10 @@ class MemoryMeter {
   std::optional<MemoryTrace> EndStep(size_t saved_bytes);
 
   // Sets the ceiling for one of the step's calls. `growth` is null if no
-  // earlier step foretells it. `saved_bytes` is what the step has saved so far.
-  void BeginCall(bool is_use, std::optional<size_t> growth, size_t saved_bytes);
+  // earlier step foretells it. `room` is MemoryModel's, and `saved_bytes` is
+  // what the step has saved so far.
+  void BeginCall(bool is_use, std::optional<size_t> growth, size_t room,
+                 size_t saved_bytes);
 
   // Sets it again between calls, if it rests on a guess.
   void Update();
@@ -84,7 +78,7 @@ class MemoryMeter {
   MemoryReading Read() const;
   absl::Status Resolve(const MemoryReading& reading);
   void SetTarget();
-  void SpareRoomForGradients();
+  void NoteBase();
   absl::Status CheckLastStep(const MemoryReading& reading);
   void Account(const MemoryReading& reading);
   void Rebase(const MemoryReading& reading);
@@ -104,7 +98,6 @@ class MemoryMeter {
   int64_t top_ = 0;
   int64_t highest_base_ = 0;
   uint64_t highest_base_step_ = 0;
-  int64_t spared_ = 0;
   uint64_t steps_ = 0;
   uint64_t steps_over_ = 0;
   bool includes_saved_ = true;
@@ -120,7 +113,7 @@ class MemoryMeter {
   size_t saved_bytes_ = 0;
   int64_t other_ = 0;
   std::optional<size_t> growth_;
-  bool in_backward_ = false;
+  size_t room_ = kUnlimited;
   bool replaying_ = false;
 
   // At the last reading.

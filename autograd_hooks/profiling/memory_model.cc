@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "ferry/autograd_hooks/options.h"
+
 namespace ferry::internal {
 
 std::vector<int64_t> MemoryTrace::Lasting() const {
@@ -51,7 +53,36 @@ bool MemoryModel::Learn(MemoryTrace trace) {
   changed |= std::abs(peak - peak_working_) > peak / 32;
   peak_working_ = peak;
   trace_ = std::move(trace);
+  FindPeak(lasting);
   return changed;
+}
+
+void MemoryModel::FindPeak(const std::vector<int64_t>& lasting) {
+  const auto floor = [&](size_t i) {
+    return trace_.calls[i].floor - trace_.base - lasting[i];
+  };
+  peak_floor_ = 0;
+  for (size_t i = 0; i < lasting.size(); ++i) {
+    peak_floor_ = std::max(peak_floor_, floor(i));
+  }
+  peak_begin_ = peak_end_ = 0;
+  for (uint32_t i = 0; i < lasting.size(); ++i) {
+    if (floor(i) < peak_floor_ / 2) continue;
+    if (peak_end_ == 0) peak_begin_ = i;
+    peak_end_ = i + 1;
+  }
+}
+
+size_t MemoryModel::Room(uint32_t call, Level level) const {
+  if (peak_floor_ < level.card / 8 ||
+      (call >= peak_begin_ && call < peak_end_)) {
+    return kUnlimited;
+  }
+  // Short steps should not pay much for one that fills the card by itself.
+  const int64_t room = std::max(
+      level.card - level.highest_base - peak_floor_ * 33 / 32, level.card / 7);
+  // Backward also holds what it has just fetched or recomputed.
+  return room + (call < peak_begin_ ? 0 : peak_floor_ / 12);
 }
 
 // Some working tensors grow with the square of the length, and some, such as a
@@ -79,12 +110,18 @@ StepProfile::Memory MemoryModel::At(uint32_t call, double saved_bytes,
   const int64_t gradients =
       std::clamp<int64_t>(level.top - level.base, 0, gradients_[call]);
   const double other = level.base + gradients + scale * working_[call];
-  return {static_cast<size_t>(std::max(other, 0.0)), Growth(call, saved_bytes)};
+  const double reserve = level.target - other - Room(call, level);
+  return {static_cast<size_t>(std::max(other, 0.0)),
+          std::max(Growth(call, saved_bytes),
+                   static_cast<size_t>(std::max(reserve, 0.0)))};
 }
 
 size_t MemoryModel::Bound(double saved_bytes, Level level) const {
-  return level.base + gradients_.back() +
-         static_cast<size_t>(Scaled(peak_working_ * 17 / 16, saved_bytes));
+  const double bound = level.base + gradients_.back() +
+                       Scaled(peak_working_ * 17 / 16, saved_bytes);
+  const double room =
+      std::min(Room(0, level), Room(working_.size() - 1, level));
+  return static_cast<size_t>(std::max(bound, level.target - room));
 }
 
 }  // namespace ferry::internal

@@ -88,9 +88,9 @@ TEST_P(MemoryLimitTest, CoversWhatTheTrainerAllocatesToo) {
   EXPECT_EQ(toy.stats().steps_over_limit, 0);
 }
 
-TEST_P(MemoryLimitTest, AFullCardKeepsRoomForAccumulatedGradients) {
-  // The most that a pass with no gradients holds, in tensors.
-  const auto peak_of_first_pass = [&](size_t limit, size_t card) {
+TEST_P(MemoryLimitTest, OnAFullCardEveryPassLeavesTheRoomOfTheLogits) {
+  // The most saved tensors on the device in a pass with no gradients.
+  const auto most_kept = [&](size_t limit, size_t card) {
     ToyTrainer toy(stream(), Limit(limit * kSize));
     const double total =
         ValueOrDie(stream().device().QueryMemory()).total_bytes;
@@ -103,17 +103,18 @@ TEST_P(MemoryLimitTest, AFullCardKeepsRoomForAccumulatedGradients) {
                            .usable_share = share};
     });
     for (int step = 0; step < 3; ++step) {
-      Step(toy, 70, 12 * kSize);
+      Step(toy, 70, 20 * kSize);
       const Storage gradients = Allocate(toy, 16 * kSize);
-      Step(toy, 70, 12 * kSize);
+      Step(toy, 70, 20 * kSize);
     }
-    allocator.ResetPeak();
-    Step(toy, 70, 12 * kSize);
-    return toy.peak_memory() / kSize;
+    toy.policy().ResetPeaks();
+    Step(toy, 70, 20 * kSize);
+    return toy.stats().peak_device_bytes / kSize;
   };
   // An eighth of the card is left for gaps, so both targets are 56 tensors.
-  EXPECT_LE(peak_of_first_pass(64, 64), 56 - 16);
-  EXPECT_GE(peak_of_first_pass(56, 128), 52);
+  EXPECT_LE(most_kept(64, 64), 56 - 16 - 20 + 2);
+  EXPECT_GE(most_kept(64, 64), 56 - 16 - 20 - 2);
+  EXPECT_GE(most_kept(56, 256), 52);
 }
 
 TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
