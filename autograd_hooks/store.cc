@@ -169,7 +169,10 @@ absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
     }
     const StepProfile::Item item = source.AsItem(scope.placement);
     FERRY_RETURN_IF_ERROR(EnterStep(call, &item));
-    FERRY_RETURN_IF_ERROR(BeginTiming(call, item.size));
+    // Operations get no plan until their step has been timed, however small.
+    const bool is_first =
+        learner_.tracker().calls() == 0 && learner_.records_operations();
+    FERRY_RETURN_IF_ERROR(BeginTiming(call, is_first ? kMaxBytes : item.size));
     view.step = learner_.tracker().step();
     view.item = FindItem(source.identity, item);
     learner_.tracker().Save(view.item);

@@ -165,12 +165,13 @@ class Recorder {
     FERRY_RETURN_IF_ERROR(store_->scheduler_.Poll());
     store_->UpdateInterests();
     if (!replayable) return absl::OkStatus();
-    const OperationLog::Advice advice = learner.operations().Advise(hash_);
+    const OperationLog::Advice advice = learner.operations().Advise(
+        hash_, signature, learner.tracker().calls());
     // New code might write to the results of operations that were proven
     // without it. So those keep their bytes, unless they are being proven
     // again.
     if (advice.departs) learner.FollowPlan();
-    if (advice.role == Role::kStandby && relied_on_proofs_) {
+    if (advice.unforeseen && relied_on_proofs_) {
       FERRY_RETURN_IF_ERROR(store_->EndLineage(call));
       relied_on_proofs_ = false;
     }
@@ -186,7 +187,8 @@ class Recorder {
     begun_.advice = advice;
     begun_.planned_graph = learner.operations().graph();
     if (OperationGraph* graph = learner.operations().recording()) {
-      graph->operations.push_back({.site = hash_, .call = begun_.call});
+      graph->operations.push_back(
+          {.site = hash_, .signature = signature, .call = begun_.call});
     }
     return absl::OkStatus();
   }
@@ -268,7 +270,8 @@ class Recorder {
 
     // The bytes that it overwrote are gone, and can only be computed again.
     const bool active = begun.advice.role != Role::kUnused &&
-                        (!operation.in_place || inputs.front().maker);
+                        (!operation.in_place || inputs.front().maker) &&
+                        (!begun.advice.is_extra || AreAtHand(inputs));
     if (active) FERRY_RETURN_IF_ERROR(Activate(call, begun, inputs, *recipe));
     recipe->in_place = operation.in_place;
     if (node != nullptr) node->in_place = operation.in_place;
@@ -297,6 +300,14 @@ class Recorder {
       }
     }
     return absl::OkStatus();
+  }
+
+  bool AreAtHand(const std::vector<Input>& inputs) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(store_->mutex_) {
+    const auto& stored = store_->stored_;
+    return std::ranges::all_of(inputs, [&](const Input& input) {
+      return input.maker != nullptr || stored.contains(input.identity);
+    });
   }
 
   // Saves the inputs, so that `recipe` can run.

@@ -188,9 +188,12 @@ void KnownStep::NoteOperations(bool departed, bool planned) {
 }
 
 bool KnownStep::WantsTiming() const {
+  // With operations a timed step takes half as long again, and gives less news.
+  const uint64_t first_retimed = has_operations() ? 128 : 16;
   return count_ <= kStepsToLearnRecipes || timed_count_ == 0 ||
          count_ % kRefreshPeriod == 0 ||
-         (count_ >= 16 && std::has_single_bit(count_)) || resized_for_good_ ||
+         (count_ >= first_retimed && std::has_single_bit(count_)) ||
+         resized_for_good_ ||
          // Proofs and late evictions blur the times of the steps with no plan.
          (has_operations() && planned_count_ == 0);
 }

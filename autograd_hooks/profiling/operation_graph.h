@@ -33,6 +33,7 @@ struct OperationGraph {
 
   struct Operation {
     uint64_t site = 0;
+    uint64_t signature = 0;
     uint32_t call = 0;  // The number of the step's calls before it.
     bool in_place = false;
     std::vector<uint32_t> inputs = {};  // Indices of values.

@@ -1,6 +1,7 @@
 #include "ferry/autograd_hooks/profiling/operation_log.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,7 +18,9 @@ constexpr uint64_t kRecentSteps = 16;
 void OperationLog::BeginStep(const StepTracker& tracker) {
   step_ = tracker.step();
   blocks_.clear();
-  departed_ = false;
+  sites_.BeginStep(step_);
+  departed_ = varied_ = met_stale_ = false;
+  unmatched_ = 0;
   const auto wants = [&](const std::shared_ptr<KnownStep>& kind) {
     return kind->WantsGraph() && step_ - kind->last_seen <= kRecentSteps;
   };
@@ -38,7 +41,9 @@ void OperationLog::EndStep(KnownStep* kind,
     if (graph && kind->WantsGraph()) {
       kind->SetGraph(*std::move(graph));
     } else {
-      kind->NoteOperations(departed_, plan_ != nullptr);
+      const bool fits_badly =
+          graph_ != nullptr && unmatched_ > graph_->operations.size() / 16;
+      kind->NoteOperations(departed_ || fits_badly, plan_ != nullptr);
     }
     if (changed) ProveAgainIfDue();
   }
@@ -48,14 +53,15 @@ void OperationLog::EndStep(KnownStep* kind,
 // A new operation might write to the results of the old ones. Steps that never
 // repeat are proven again ever less often.
 void OperationLog::ProveAgainIfDue() {
-  if (step_ < next_round_) return;
+  if (std::cmp_greater(rounds_of_proofs_, std::bit_width(step_))) return;
+  ++rounds_of_proofs_;
   sites_.ProveAgain();
-  next_round_ = 2 * step_;
 }
 
 void OperationLog::Follow(const KnownStep* kind,
                           std::shared_ptr<const Plan> plan) {
   plan_ = std::move(plan);
+  if (plan_ == nullptr || graph_ != kind->graph()) next_ = 0;
   graph_ = plan_ != nullptr ? kind->graph() : nullptr;
   roomy_ = plan_ != nullptr && kind->IsRoomy(plan_.get());
   plan_replays_ =
@@ -65,24 +71,57 @@ void OperationLog::Follow(const KnownStep* kind,
                 true) != plan_->active_recipes.end();
 }
 
-OperationLog::Advice OperationLog::Advise(uint64_t site) {
-  if (roomy_) return {};
-  const Sites::Site* known = sites_.Find(site);
-  if (known != nullptr && known->refuted) return {};
-  Advice advice = {Role::kStandby, sites_.NeedsProof(site)};
-  if (graph_ == nullptr || departed_) return advice;
+uint32_t OperationLog::FindSite(uint64_t site) const {
+  const auto& operations = graph_->operations;
+  if (next_ < operations.size() && operations[next_].site == site) return next_;
   const auto found = graph_->by_site.find(site);
-  if (found == graph_->by_site.end()) {
-    departed_ = advice.departs = true;
-    ProveAgainIfDue();
+  return found == graph_->by_site.end() ? kNoIndex : found->second;
+}
 
-    return advice;
+uint32_t OperationLog::FindLike(uint64_t signature, uint32_t call) const {
+  using Operation = OperationGraph::Operation;
+  const auto& operations = graph_->operations;
+  const auto between_same_calls = std::ranges::equal_range(
+      operations.begin() + next_, operations.end(), call, {}, &Operation::call);
+  const auto found =
+      std::ranges::find(between_same_calls, signature, &Operation::signature);
+  return found == between_same_calls.end() ? kNoIndex
+                                           : found - operations.begin();
+}
+
+OperationLog::Advice OperationLog::Advise(uint64_t site, uint64_t signature,
+                                          uint32_t call) {
+  if (roomy_) return {};
+  const Sites::Site* known = sites_.Meet(site);
+  if (known != nullptr && known->refuted) return {};
+  met_stale_ |= known != nullptr && known->stale;
+  Advice advice = {.role = Role::kStandby,
+                   .prove = sites_.NeedsProof(known, /*timed=*/true),
+                   .unforeseen = true};
+  if (graph_ == nullptr || departed_) return advice;
+
+  uint32_t index = FindSite(site);
+  advice.unforeseen = index == kNoIndex && !std::exchange(varied_, true);
+  if (index == kNoIndex) {
+    // See Note [Variations of a step].
+    const bool is_new = known == nullptr || !known->proven_with_others;
+    if (is_new || met_stale_) {
+      if (is_new) ProveAgainIfDue();
+      advice.prove = sites_.NeedsProof(known, /*timed=*/true);
+      departed_ = advice.departs = advice.unforeseen = true;
+      return advice;
+    }
+    advice.prove = sites_.NeedsProof(known, /*timed=*/false);
+    index = FindLike(signature, call);
+    advice.is_extra = index == kNoIndex;
+    unmatched_ += advice.is_extra ? 1 : 0;
+    if (advice.is_extra) return advice;
   }
-  const bool active =
-      plan_->active_recipes[graph_->first_recipe + found->second] &&
-      known != nullptr && known->is_replayable();
+  next_ = index + 1;
+  const bool active = plan_->active_recipes[graph_->first_recipe + index] &&
+                      known != nullptr && known->is_replayable();
   advice.role = active ? Role::kPlanned : Role::kUnused;
-  advice.planned = &graph_->operations[found->second];
+  advice.planned = &graph_->operations[index];
   return advice;
 }
 

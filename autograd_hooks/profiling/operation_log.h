@@ -22,6 +22,13 @@ namespace ferry::internal {
 // keeps its bytes, and is dropped only if it has to leave and the replay has
 // been proven. A first step therefore checkpoints its oldest blocks, as many as
 // it must.
+//
+// Note [Variations of a step]
+// Steps that save the same tensors may still run slightly different operations.
+// Attention pads its mask for some lengths, for example. The first step of such
+// a variation leaves the plan and proves all that it runs. Later ones follow
+// the plan: each operation takes the role of its like between the same two
+// saves, and stands by if it has none.
 class OperationLog {
  public:
   enum class Role : uint8_t { kUnused, kPlanned, kStandby };
@@ -29,8 +36,11 @@ class OperationLog {
   struct Advice {
     Role role = Role::kUnused;
     bool prove = false;
-    bool departs =
-        false;  // There is a plan, and it does not know the operation.
+    bool departs = false;  // The step leaves its plan here.
+    // Code may be running that earlier operations were not proven with.
+    bool unforeseen = false;
+    // The plan has no room for its inputs, so it must keep none by itself.
+    bool is_extra = false;
     // Where the plan's graph has it, or null.
     const OperationGraph::Operation* planned = nullptr;
   };
@@ -53,7 +63,8 @@ class OperationLog {
   // How many blocks with this hash the step has begun before.
   uint32_t CountBlock(uint64_t hash) { return blocks_[hash]++; }
 
-  Advice Advise(uint64_t site);
+  // `call` is the number of the step's calls so far.
+  Advice Advise(uint64_t site, uint64_t signature, uint32_t call);
 
   // Whether the step has left its plan's operations, and so the plan.
   bool departed() const { return departed_; }
@@ -69,10 +80,13 @@ class OperationLog {
 
  private:
   void ProveAgainIfDue();
+  // These give an index into the plan's graph, or kNoIndex.
+  uint32_t FindSite(uint64_t site) const;
+  uint32_t FindLike(uint64_t signature, uint32_t call) const;
 
   Sites sites_;
   uint64_t step_ = 0;
-  uint64_t next_round_ = 0;  // The first step that may ask for new proofs.
+  int rounds_of_proofs_ = 0;
 
   std::optional<OperationGraph> recording_;
   absl::flat_hash_map<uint64_t, uint32_t> blocks_;
@@ -80,7 +94,13 @@ class OperationLog {
   std::shared_ptr<const OperationGraph> graph_;
   bool plan_replays_ = false;
   bool roomy_ = false;
+  uint32_t next_ = 0;  // The operation of `graph_` after the last that ran.
+
+  // Of the step in progress.
   bool departed_ = false;
+  bool varied_ = false;
+  bool met_stale_ = false;
+  uint32_t unmatched_ = 0;
 };
 
 }  // namespace ferry::internal

@@ -28,11 +28,30 @@ int64_t Sites::Site::NanosFor(size_t size) const {
   return std::max<int64_t>(static_cast<int64_t>(scale * nanos), 1);
 }
 
-bool Sites::NeedsProof(uint64_t site) const {
-  const Site* known = Find(site);
-  if (known == nullptr) return true;
-  return !known->refuted && (known->passes + known->pending < kProofsToTime ||
-                             known->round != round_);
+void Sites::BeginStep(uint64_t step) {
+  step_ = step;
+  proves_all_ = step <= kProofsToTime;
+}
+
+const Sites::Site* Sites::Meet(uint64_t site) {
+  const auto found = sites_.find(site);
+  if (found == sites_.end()) return nullptr;
+  found->second.met_in = step_;
+  return &found->second;
+}
+
+bool Sites::NeedsProof(const Site* site, bool timed) const {
+  if (site == nullptr) return true;
+  return !site->refuted &&
+         (proves_all_ || site->stale ||
+          site->passes + site->pending < (timed ? kProofsToTime : 1));
+}
+
+void Sites::ProveAgain() {
+  proves_all_ = true;
+  for (auto& [site, known] : sites_) {
+    known.stale |= known.met_in == step_ && known.proven_in != step_;
+  }
 }
 
 void Sites::BeginProof(uint64_t site, absl::string_view name) {
@@ -44,7 +63,9 @@ void Sites::BeginProof(uint64_t site, absl::string_view name) {
   }
   Site& known = sites_[site];
   ++known.pending;
-  known.round = round_;
+  known.met_in = known.proven_in = step_;
+  known.stale = false;
+  known.proven_with_others |= proves_all_;
   known.matched = false;
   if (known.name.empty()) known.name = std::string(name);
 }

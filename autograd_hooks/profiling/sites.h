@@ -29,11 +29,16 @@ class Sites {
 
     uint32_t passes = 0;   // Proofs that have succeeded.
     uint32_t pending = 0;  // Proofs under way.
-    uint32_t round = 0;    // Of the latest proof; see Sites::ProveAgain.
     uint32_t queued = 0;   // Their comparisons that have yet to arrive.
     bool matched =
         false;  // Whether the latest proof's replay gave equal bytes.
     bool refuted = false;
+    bool stale = false;  // See ProveAgain.
+    // It was proven in a step in which the operations around it were too.
+    bool proven_with_others = false;
+    // The last steps in which it ran, and in which a proof of it began.
+    uint64_t met_in = 0;
+    uint64_t proven_in = 0;
     // The fastest replay at about the latest size.
     int64_t nanos = 0;
     size_t bytes = 0;
@@ -46,7 +51,13 @@ class Sites {
     return found == sites_.end() ? nullptr : &found->second;
   }
 
-  bool NeedsProof(uint64_t site) const;
+  void BeginStep(uint64_t step);
+
+  // Like Find, for an operation that is about to run.
+  const Site* Meet(uint64_t site);
+
+  // `site` may be null. One that plans are made from is also `timed`.
+  bool NeedsProof(const Site* site, bool timed) const;
   void BeginProof(uint64_t site, absl::string_view name);
   void Queue(uint64_t site) { ++sites_[site].queued; }
   void Arrive(uint64_t site, bool replay_matched);
@@ -60,8 +71,9 @@ class Sites {
   // For good. `reason` is a clause about the operation.
   void Refute(uint64_t site, absl::string_view reason);
 
-  // Has every site proven once more, the next time that it runs.
-  void ProveAgain() { ++round_; }
+  // Has every site of this step proven: those to come in it, and those that
+  // have run without a proof the next time that they run.
+  void ProveAgain();
 
   // Rises when a plan could come out differently.
   uint64_t version() const { return version_; }
@@ -72,7 +84,8 @@ class Sites {
  private:
   absl::flat_hash_map<uint64_t, Site> sites_;
   std::map<std::string, Recomputed> totals_;
-  uint32_t round_ = 0;
+  uint64_t step_ = 0;
+  bool proves_all_ = true;  // In this step.
   uint64_t version_ = 0;
   std::vector<std::string> refusals_;
 };

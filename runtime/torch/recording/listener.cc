@@ -188,7 +188,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   });
   inside = op.kind == Operator::Kind::kPure ? Inside::kPure : Inside::kOpaque;
   // Reporting its parts would cost more than it does, unless a profiler is on.
-  if (inside == Inside::kPure && !listener.samples() &&
+  if (inside == Inside::kPure && op.has_parts && !listener.samples() &&
       !at::hasThreadLocalCallbacks()) {
     outermost->quiet.emplace();
   }

@@ -159,6 +159,9 @@ Operator Describe(const at::RecordFunction& call) {
   op.ignores_old_value = IsAmong(op.name, kFillers);
   op.first_result_only = attention || batch_norm;
   op.is_seeded = op.handle->hasTag(at::Tag::nondeterministic_seeded);
+  op.has_parts =
+      op.name == "clone" || !(op.handle->hasTag(at::Tag::pointwise) ||
+                              op.name.ends_with("mm") || op.name == "mean");
   op.dropout = Place(schema, "dropout_p");
   op.generator = Place(schema, "generator");
   op.transposed = Place(schema, "transposed");

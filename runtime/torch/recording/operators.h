@@ -48,6 +48,7 @@ struct Operator {
   bool first_result_only = false;  // The others hold unwritten bytes.
   bool uses_math_settings = false;
   bool is_seeded = false;
+  bool has_parts = true;  // It calls several other operators.
 
   // Places among the arguments.
   std::vector<size_t>

@@ -448,3 +448,31 @@ def test_proofs_do_not_make_the_host_wait(device):
         loss = ((w * 2).sin() + 1).cos().sum()
     assert torch.sim.forced_waits() == before
     loss.backward()
+
+
+@pytest.mark.parametrize("usual", [False, True])
+def test_a_known_variation_of_the_operations_follows_the_plan(device, usual):
+    w = matrix(device)
+    rt = automatic(device, "16MiB")
+
+    def forward(padded):
+        x = w
+        for _ in range(12):
+            x = ((x * 1.1).sin() * 2).cos()
+            if padded:
+                x.sum()
+        return x
+
+    def recomputed_in(padded):
+        before = saved_stats(rt)["recomputed_bytes"]
+        check(rt, lambda: forward(padded), [w], steps=1)
+        return saved_stats(rt)["recomputed_bytes"] - before
+
+    # Its first step proves the new operations, and the next one those before them.
+    for padded in [usual] * STEPS + [not usual, usual]:
+        recomputed_in(padded)
+    planned = recomputed_in(usual)
+    assert planned > 0
+    # A variation ends the chain that it begins in. With no plan, only 8 MiB would be dropped.
+    for _ in range(3):
+        assert planned - 2**20 <= recomputed_in(not usual) <= planned
