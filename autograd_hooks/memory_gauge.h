@@ -19,6 +19,9 @@ struct MemoryReading {
   double usable_share = 1;  // The most of the card that it may take.
   // False if `in_use` leaves out the saved tensors.
   bool includes_saved = true;
+  // Rises after allocations that later steps will not repeat, such as those of
+  // a compiler's benchmarks. No step is refused or counted because of them.
+  uint64_t disturbances = 0;
 };
 
 // Called on any thread, for every save and use, under the policy's lock. It

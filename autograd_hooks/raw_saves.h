@@ -32,6 +32,9 @@ struct RawSaves {
   static absl::StatusOr<Tensor> Unpack(const SavedView* view, Stream& stream,
                                        const UnpackRequest& request);
 
+  // See FerrySavedTensorsRoom.
+  static absl::StatusOr<size_t> Room(SavedTensors& policy);
+
   static SavedView& ViewOf(const SavedTensor& saved) { return *saved.view_; }
   static const std::shared_ptr<Store>& StoreOf(const SavedTensors& policy) {
     return policy.store_;

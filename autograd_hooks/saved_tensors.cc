@@ -60,6 +60,11 @@ absl::StatusOr<SavedTensor> internal::RawSaves::Pack(
                     stream);
 }
 
+absl::StatusOr<size_t> internal::RawSaves::Room(SavedTensors& policy) {
+  FERRY_RETURN_IF_ERROR(policy.store_->device().health());
+  return policy.store_->Room();
+}
+
 absl::StatusOr<Tensor> internal::RawSaves::Unpack(
     const SavedView* view, Stream& stream, const UnpackRequest& request) {
   if (view == nullptr) {

@@ -590,6 +590,13 @@ void Store::SetGauge(MemoryGauge gauge) {
   learner_.meter().swap_gauge(gauge);
 }
 
+absl::StatusOr<size_t> Store::Room() {
+  const MutexLock lock(&mutex_);
+  if (!learner_.meter().enabled()) return options_.device_budget;
+  FERRY_ASSIGN_OR_RETURN(const size_t room, learner_.Room());
+  return std::min(room, options_.device_budget);
+}
+
 absl::StatusOr<StepProfile> Store::Profile() {
   FenceSet outstanding;
   {

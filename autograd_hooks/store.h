@@ -60,6 +60,8 @@ class Store : public std::enable_shared_from_this<Store> {
   void SetResident(const Storage& storage, bool resident);
 
   void SetGauge(MemoryGauge gauge);
+  // The budget, or Learner::Room if that is less.
+  absl::StatusOr<size_t> Room();
   Tape::Interests interests() const { return interests_.load(); }
 
   absl::StatusOr<StepProfile> Profile();

@@ -191,6 +191,15 @@ bool Learner::AdviseRecipe(uint32_t recipe) const {
   return plan_ == nullptr || plan_->active_recipes[recipe];
 }
 
+absl::StatusOr<size_t> Learner::Room() {
+  FERRY_ASSIGN_OR_RETURN(size_t room, meter_.Room());
+  const KnownStep* kind = tracker_.last();
+  if (kind == nullptr || kind->memory().empty()) return room;
+  MemoryModel::Level level = meter_.level();
+  level.base = std::max<int64_t>(level.highest_base, level.target - room);
+  return std::min(room, kind->memory().RoomAtTurn(kind->total_bytes(), level));
+}
+
 StepProfile::Rates Learner::Rates() const {
   StepProfile::Rates rates;
   const TransferEngine::Stats link = engine_.stats();

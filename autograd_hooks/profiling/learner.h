@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/autograd_hooks/planning/pinning.h"
 #include "ferry/autograd_hooks/planning/plan.h"
@@ -63,6 +64,10 @@ class Learner {
   size_t AdviseCompression(const Entry& entry) const;
 
   bool AdviseRecipe(uint32_t recipe) const;
+
+  // What the memory limit leaves for saved tensors where forward turns into
+  // backward. Until a step has been measured, it is what the limit leaves now.
+  absl::StatusOr<size_t> Room();
 
   // As measured so far.
   StepProfile::Rates Rates() const;

@@ -87,6 +87,13 @@ MemoryModel::Level MemoryMeter::level() const {
           .card = Signed(card_target_)};
 }
 
+absl::StatusOr<size_t> MemoryMeter::Room() {
+  const MemoryReading reading = Read();
+  if (steps_ == 0) FERRY_RETURN_IF_ERROR(Resolve(reading));
+  return std::max<int64_t>(
+      Signed(target_ + scheduler_.device_bytes()) - Signed(reading.in_use), 0);
+}
+
 void MemoryMeter::NoteBase() {
   const int64_t base = trace_.base;
   if (base >= highest_base_ - highest_base_ / 64 ||
@@ -172,8 +179,12 @@ std::optional<MemoryTrace> MemoryMeter::EndStep(size_t saved_bytes) {
   const auto is_over = [&](const MemoryTrace::Call& call) {
     return call.floor > Signed(limit_);
   };
-  if (peak_at_end_ > std::max(peak_at_begin_, limit_) ||
-      std::ranges::any_of(trace_.calls, is_over)) {
+  if (std::exchange(disturbances_, reading.disturbances) !=
+      reading.disturbances) {
+    measure_next_ = true;
+    measuring_ = false;
+  } else if (peak_at_end_ > std::max(peak_at_begin_, limit_) ||
+             std::ranges::any_of(trace_.calls, is_over)) {
     ++steps_over_;
     measure_next_ = true;
   }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/memory_gauge.h"
 #include "ferry/autograd_hooks/options.h"
 #include "ferry/autograd_hooks/planning/scheduler.h"
@@ -38,6 +39,9 @@ class MemoryMeter {
 
   // Steps in which the allocator's peak was seen to pass the limit.
   uint64_t steps_over() const { return steps_over_; }
+
+  // What the target leaves for saved tensors beside all else that is in use.
+  absl::StatusOr<size_t> Room();
 
   // Fails, once, if the last step has shown that no plan can keep to the limit.
   absl::Status BeginStep(bool measure);
@@ -100,6 +104,7 @@ class MemoryMeter {
   uint64_t highest_base_step_ = 0;
   uint64_t steps_ = 0;
   uint64_t steps_over_ = 0;
+  uint64_t disturbances_ = 0;
   bool includes_saved_ = true;
   bool measure_next_ = false;
   size_t peak_at_begin_ = 0;

@@ -116,6 +116,21 @@ StepProfile::Memory MemoryModel::At(uint32_t call, double saved_bytes,
                    static_cast<size_t>(std::max(reserve, 0.0)))};
 }
 
+size_t MemoryModel::RoomAtTurn(double saved_bytes, Level level) const {
+  // A loss saves and uses a few tensors.
+  constexpr size_t kReach = 8;
+  const auto& calls = trace_.calls;
+  const size_t turn =
+      std::ranges::find_if(calls, &MemoryTrace::Call::is_use) - calls.begin();
+  size_t most = 0;
+  for (size_t call = turn - std::min(turn, kReach);
+       call < std::min(turn + kReach, calls.size()); ++call) {
+    const StepProfile::Memory memory = At(call, saved_bytes, level);
+    most = std::max(most, memory.other + memory.growth);
+  }
+  return level.target - std::min<size_t>(level.target, most);
+}
+
 size_t MemoryModel::Bound(double saved_bytes, Level level) const {
   const double bound = level.base + gradients_.back() +
                        Scaled(peak_working_ * 17 / 16, saved_bytes);

@@ -71,6 +71,9 @@ class MemoryModel {
   size_t Room(uint32_t call, Level level) const;
   StepProfile::Memory At(uint32_t call, double saved_bytes, Level level) const;
 
+  // What the target leaves for saved tensors around the first use.
+  size_t RoomAtTurn(double saved_bytes, Level level) const;
+
   const std::vector<uint32_t>& last_held() const { return trace_.last_held; }
 
   // No call's other memory and growth add up to more.

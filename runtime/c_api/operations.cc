@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "ferry/autograd_hooks/raw_saves.h"
 #include "ferry/autograd_hooks/tape.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/status_macros.h"
@@ -52,10 +53,18 @@ void FerrySavedTensorsSetGauge(FerrySavedTensors* policy,
   policy->policy->SetGauge(
       [read, state = std::make_shared<ferry::c_api::ForeignOwner>(state)] {
         const FerryMemoryReading now = read(state->get().context);
-        return ferry::MemoryReading{
-            now.in_use,     now.peak_in_use,  now.allocated_total, now.reserved,
-            now.fragmented, now.usable_share, now.includes_saved};
+        return ferry::MemoryReading{now.in_use,          now.peak_in_use,
+                                    now.allocated_total, now.reserved,
+                                    now.fragmented,      now.usable_share,
+                                    now.includes_saved,  now.disturbances};
       });
+}
+
+FerryError* FerrySavedTensorsRoom(FerrySavedTensors* policy, size_t* room) {
+  const absl::StatusOr<size_t> found =
+      ferry::internal::RawSaves::Room(*policy->policy);
+  if (found.ok()) *room = *found;
+  return ferry::c_api::ToError(found.status());
 }
 
 FerryTape* FerryTapeCreate(FerrySavedTensors* policy,

@@ -22,12 +22,18 @@ typedef struct FerryMemoryReading {
   size_t fragmented;
   double usable_share;
   bool includes_saved;
+  uint64_t disturbances;
 } FerryMemoryReading;
 
 // `read` gets the context of `state`. See ferry::MemoryGauge.
 void FerrySavedTensorsSetGauge(FerrySavedTensors* policy,
                                FerryMemoryReading (*read)(void* context),
                                FerryOwner state);
+
+// The device memory that saved tensors may take: the budget, or what the limit
+// leaves beside all else that is in use now, and beside the working tensors of
+// the last step that was measured. SIZE_MAX if there is neither.
+FerryError* FerrySavedTensorsRoom(FerrySavedTensors* policy, size_t* room);
 
 // Takes the operations of one thread's forward pass, and every write to their
 // operands, until FerrySavedTensorsSettle. Interests, Overwrite, Refute and

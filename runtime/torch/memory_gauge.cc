@@ -21,6 +21,7 @@ void MemoryGauge::Install(std::shared_ptr<MemoryGauge> gauge,
 FerryMemoryReading MemoryGauge::Read() const {
   FerryMemoryReading reading = {};
   reading.usable_share = usable_share_;
+  reading.disturbances = compilations_;
   if (device_.is_cpu()) {
     reading.in_use = host_bytes_;
     return reading;

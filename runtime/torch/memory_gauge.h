@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "ferry/runtime/c_api/operations.h"
@@ -26,12 +27,15 @@ class MemoryGauge {
   // to be the saved tensors and this much.
   void set_host_bytes(size_t bytes) { host_bytes_ = bytes; }
 
+  void NoteCompilation() { ++compilations_; }
+
   FerryMemoryReading Read() const;
 
  private:
   const c10::Device device_;
   std::atomic<double> usable_share_ = 1;
   std::atomic<size_t> host_bytes_ = 0;
+  std::atomic<uint64_t> compilations_ = 0;
 };
 
 }  // namespace ferry::pytorch

@@ -5,6 +5,7 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -39,7 +40,12 @@ class Policy {
 
   MemoryGauge& gauge() const { return *gauge_; }
 
+  // Whether a compiled graph has run under it. See Note [Marking hooks].
+  bool runs_graphs() const { return runs_graphs_; }
+  void NoteGraph() { runs_graphs_ = true; }
+
  private:
+  std::atomic<bool> runs_graphs_ = false;
   std::shared_ptr<TorchRuntime> runtime_;
   std::shared_ptr<MemoryGauge> gauge_;
   Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;

@@ -9,6 +9,7 @@ import gc
 import json
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from specs import Spec
 from variants import Variant
 from workloads import Workload
 
+import ferry
+
 _WARMUP_STEPS = 4
 # Plans that recompute are made on another thread, and their replays are checked before use.
 _AUTOMATIC_WARMUP_STEPS = 8
@@ -26,6 +29,13 @@ _AUTOMATIC_WARMUP_STEPS = 8
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1).view(torch.uint8)
+
+
+def _are_equal(on_host: list[torch.Tensor | None], other: Iterator[torch.Tensor | None]) -> bool:
+    return all(
+        a is b if a is None or b is None else torch.equal(a.to(b.device), b)
+        for a, b in zip(on_host, other, strict=True)
+    )
 
 
 def _count(variant: Variant, field: str) -> int:
@@ -74,8 +84,10 @@ class Comparison:
                 result.relate(results[variant.spec.baseline], self.activation_bytes)
                 self._read_ferry(variant, result)
                 # Fused kernels round differently from eager ones.
-                if self.args.check and variant.spec.name != "compile":
+                if self.args.check and not variant.spec.is_compiled:
                     self._check_gradients(variant, made[variant.spec.baseline], result)
+                elif self.args.check and variant.runtime:
+                    self._check_compiled_gradients(variant, variant.runtime, result)
         for spec, variant in made.items():
             with results[spec].noting_failure():
                 if results[spec].stats is None:
@@ -87,10 +99,10 @@ class Comparison:
         return list(results.values())
 
     def _rank(self, results: dict[Spec, Measurement]) -> None:
-        self._rivals |= {spec: result for spec, result in results.items() if spec.is_eager_rival}
+        self._rivals |= {spec: result for spec, result in results.items() if not spec.is_ferry}
         for spec, result in results.items():
             if spec.is_ferry:
-                result.rank(r for s, r in self._rivals.items() if s.baseline == spec.baseline)
+                result.rank(r for s, r in self._rivals.items() if s.is_rival_of(spec))
 
     def _make(self, spec: Spec, result: Measurement, base: Measurement) -> Variant:
         if base.error:
@@ -236,11 +248,22 @@ class Comparison:
         reference = self._reference(baseline)
         recomputed = _count(variant, "recomputed_bytes")
         for _ in range(self._warmup_steps(variant)):
-            result.gradients_equal = all(
-                a is b if a is None or b is None else torch.equal(a.to(b.device), b)
-                for a, b in zip(reference, self._gradients(variant), strict=True)
-            )
+            result.gradients_equal = _are_equal(reference, self._gradients(variant))
             result.checked_recomputed_bytes = _count(variant, "recomputed_bytes") - recomputed
             covered = result.checked_recomputed_bytes or not result.timed_recomputed_bytes
             if covered or not result.gradients_equal:
                 return
+
+    def _check_compiled_gradients(
+        self, variant: Variant, runtime: ferry.Runtime, result: Measurement
+    ) -> None:
+        """Compares gradients with those of the same graphs when nothing moves."""
+        recomputed = _count(variant, "recomputed_bytes")
+        for _ in range(self._warmup_steps(variant)):
+            gradients = self._gradients(variant)
+        result.checked_recomputed_bytes = _count(variant, "recomputed_bytes") - recomputed
+        moved = [None if g is None else g.to("cpu", copy=True) for g in gradients]
+        with runtime.scope("reference", "exclude"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "a step went over")
+            unmoved = self._gradients(variant)
+        result.gradients_equal = _are_equal(moved, unmoved)

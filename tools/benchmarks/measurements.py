@@ -39,7 +39,7 @@ class Measurement:
     time_error: float = 0.0
     saved: float | None = None
     saved_reserved: float | None = None
-    # The fastest eager rival that saves as much, and this variant's time over that rival's.
+    # The fastest rival that saves as much, and this variant's time over that rival's.
     rival: str | None = None
     time_over_rival: float | None = None
     gradients_equal: bool | None = None

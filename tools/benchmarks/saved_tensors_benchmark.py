@@ -2,8 +2,8 @@
 
 "Saved" is the fall in peak allocated device memory, as a share of the distinct activations.
 "Time" is the step's time over that with no hooks. The variants take turns, round after round.
-Ferry's rows also give their time over that of the fastest eager rival of the run that saves as
-much, or up to 3 points less.
+Ferry's rows also give their time over that of the fastest rival of the run that saves as much,
+or up to 3 points less. Only compiled rows have compiled rivals.
 """
 
 from __future__ import annotations

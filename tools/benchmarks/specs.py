@@ -27,6 +27,9 @@ A variant is NAME[=VALUE][+OPTION...], such as `ferry=0.5+lossless+marks`.
   +lossless          with ferry: it may compress
   +marks             with ferry: the norms and activation functions are marked with ferry.recompute
   +pinned=SIZE       with ferry or attach: the limit on pinned memory, such as 2GiB
+  +compile           with attach: torch.compile on each layer
+  +whole             with attach or compile: torch.compile on the whole backbone, as one graph
+  +own_offload       with compile: PyTorch's own offloading of the matmuls' results (2.11 and later)
   +checkpoint        every layer is checkpointed, so only the layers' inputs are saved
   +offload           with ferry and +checkpoint: those inputs go to the host, whatever the budget
   +cpu               with recompute: the checkpointed layers' inputs wait in pinned memory
@@ -39,7 +42,8 @@ _NAMES = _EAGER_RIVALS | _FERRY | {"compile"}
 _COMMON_OPTIONS = {"checkpoint", "varying"}
 _OWN_OPTIONS = {
     "ferry": {"auto", "lossless", "marks", "offload", "pinned"},
-    "attach": {"pinned"},
+    "attach": {"pinned", "compile", "whole"},
+    "compile": {"whole", "own_offload"},
     "recompute": {"cpu"},
 }
 
@@ -75,8 +79,13 @@ class Spec:
         return self.name in _FERRY
 
     @property
-    def is_eager_rival(self) -> bool:
-        return self.name in _EAGER_RIVALS
+    def is_compiled(self) -> bool:
+        return self.name == "compile" or bool({"compile", "whole"} & set(self.options))
+
+    def is_rival_of(self, other: Spec) -> bool:
+        """Eager rows have eager rivals, and compiled ones have compiled rivals too."""
+        is_peer = self.name in _EAGER_RIVALS or (self.name == "compile" and other.is_compiled)
+        return is_peer and self.baseline == other.baseline
 
     @property
     def recomputes_automatically(self) -> bool:

@@ -20,15 +20,38 @@ from workloads import Workload
 import ferry
 
 Hooks = Callable[[], AbstractContextManager[Any]]
+_OFFLOAD_SETTINGS = (
+    "enable_activation_offloading",
+    "activation_offload_separate_stream",
+    "activation_offload_sink_wait",
+    "activation_reload_prefetch",
+)
 
 
-def _compiler(budget: float, device: torch.device) -> Callable[..., Any]:
+def _mark_products(joint: torch.fx.GraphModule, inputs: object) -> torch.fx.GraphModule:
+    """PyTorch offloads only what is marked. These are the dearest to recompute."""
+    for node in joint.graph.nodes:
+        if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            for marked in (node, *node.users):
+                marked.meta["should_offload"] = True
+    return joint
+
+
+def _compiler(spec: Spec, device: torch.device) -> Callable[..., Any]:
     """A new back end each time, so that variants do not share their compiled graphs."""
     backend = torch._dynamo.lookup_backend("inductor" if device.type == "cuda" else "aot_eager")
     settings = importlib.import_module("torch._functorch.config")
 
+    choices: dict[str, Any] = {}
+    if spec.name == "compile":
+        choices["activation_memory_budget"] = float(spec.value or 1)
+    if "own_offload" in spec.options:
+        choices |= dict.fromkeys(_OFFLOAD_SETTINGS, True) | {"joint_custom_pass": _mark_products}
+    # Each variant adds a graph to the same functions.
+    torch._dynamo.config.recompile_limit = 256
+
     def compile_graph(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        with settings.patch(activation_memory_budget=budget):
+        with settings.patch(choices):
             return backend(graph, inputs)
 
     return compile_graph
@@ -137,10 +160,12 @@ class Variant:
         """The compiled or checkpointed `forward` of each layer that has one."""
         spec, layers = self.spec, self.workload.layers
         forwards: dict[Any, Callable[..., Any]] = {}
-        if spec.name == "compile":
-            backend = _compiler(float(spec.value or 1), self.workload.device)
-            for layer in layers:
-                forwards[layer] = torch.compile(layer.forward, backend=backend, dynamic=False)
+        if spec.is_compiled:
+            backend, whole = _compiler(spec, self.workload.device), "whole" in spec.options
+            for module in [self.workload.backbone] if whole else layers:
+                forwards[module] = torch.compile(
+                    module.forward, backend=backend, dynamic=False, fullgraph=whole
+                )
         for layer in layers[: self._checkpointed_layers(len(layers))]:
             forward = forwards.get(layer, layer.forward)
             forwards[layer] = functools.partial(self._checkpoint, forward)

@@ -59,6 +59,11 @@ class Workload(abc.ABC):
         """Runs the forward pass, on the first `length` tokens of each row, or that many images."""
 
     @property
+    def backbone(self) -> Any:
+        """The module that `loss` calls."""
+        return self.model
+
+    @property
     def layers(self) -> list[Any]:
         """The blocks that gradient checkpointing would wrap."""
         return [
@@ -130,8 +135,12 @@ class LanguageModel(Workload):
         super().__init__(recipe, model, batch(*recipe.batch), length=recipe.batch[1])
         self._probe = torch.randn(model.config.hidden_size, device=device, dtype=recipe.dtype)
 
+    @property
+    def backbone(self) -> Any:
+        return self.model.base_model
+
     def loss(self, length: int | None = None) -> torch.Tensor:
-        output = self.model.base_model(self.inputs[:, :length], use_cache=False)
+        output = self.backbone(self.inputs[:, :length], use_cache=False)
         hidden: torch.Tensor = output.last_hidden_state
         return (hidden @ self._probe).float().square().mean()
 

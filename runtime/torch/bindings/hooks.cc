@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include <atomic>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -36,32 +37,6 @@ bool MayBelongToGraph(const at::TensorBase& tensor) {
       .attr("is_building_graphs")(tensor.get_device())
       .cast<bool>();
 }
-
-// One save, for callers with or without the GIL.
-class Packed {
- public:
-  Packed(const PackHook& hook, const at::TensorBase& tensor) {
-    const Role role = hook.saver->RoleOf(tensor);
-    const WithoutGil release(role == Role::kActivation ||
-                             role == Role::kUnmovable);
-    if (hook.recording != nullptr) hook.recording->AddResult(tensor, role);
-    saved_ = hook.saver->Pack(tensor, role);
-  }
-  Packed(const Packed&) = delete;
-  Packed& operator=(const Packed&) = delete;
-  ~Packed() {
-    const WithoutGil release(saved_->placed());
-    saved_.reset();
-  }
-
-  at::TensorBase Unpack() const {
-    const WithoutGil release(saved_->placed());
-    return saved_->Unpack();
-  }
-
- private:
-  std::optional<Saved> saved_;
-};
 
 using PackedPtr = std::shared_ptr<const Packed>;
 
@@ -116,14 +91,8 @@ bool Calls(PyObject* function, PyCFunction target) {
          PyCFunction_GET_FUNCTION(function) == target;
 }
 
-// This thread's innermost hook, if the pair is Ferry's and is to run now.
-const PackHook* ActiveHook() {
-  const auto& state = at::SavedTensorDefaultHooks::get_tls_state();
-  if (state.stack.empty() || state.is_tracing) return nullptr;
-  const auto& [pack, unpack] = state.stack.top();
-  if (!Calls(unpack.ptr(&unpack.pyinterpreter()), UnpackTensor)) return nullptr;
-  return AsPackHook(pack.ptr(&pack.pyinterpreter()));
-}
+// The unpack hook of every pair of marking hooks.
+std::atomic<PyObject*> marking_unpack = nullptr;
 
 class DirectHooks final : public torch::autograd::SavedVariableHooks {
  public:
@@ -163,6 +132,28 @@ class DirectHooks final : public torch::autograd::SavedVariableHooks {
 
 }  // namespace
 
+const PackHook* ActiveHook() {
+  const auto& state = at::SavedTensorDefaultHooks::get_tls_state();
+  if (state.stack.empty() || state.is_tracing) return nullptr;
+  struct Opened : decltype(state.stack) {
+    using stack::c;
+  };
+  const auto& pairs = state.stack.*&Opened::c;
+  const auto object = [](const c10::SafePyObject& hook) {
+    return hook.ptr(&hook.pyinterpreter());
+  };
+  auto pair = pairs.rbegin();
+  if (object(pair->second) == marking_unpack && pairs.size() > 1) ++pair;
+  PyObject* pack = object(pair->first);
+  if (!Calls(object(pair->second), UnpackTensor) || !Calls(pack, PackTensor))
+    return nullptr;
+  return &Contents<PackHook, kHookName>(PyCFunction_GET_SELF(pack));
+}
+
+void SetMarkingUnpack(py::object unpack) {
+  marking_unpack = unpack.release().ptr();
+}
+
 py::object MakePackHook(PackHook hook) {
   static std::once_flag once;
   std::call_once(
@@ -182,11 +173,6 @@ py::object MakeUnpackHook() {
   static const py::handle hook =
       MakeFunction(unpack_method, py::none()).release();
   return py::reinterpret_borrow<py::object>(hook);
-}
-
-const PackHook* AsPackHook(py::handle function) {
-  if (!Calls(function.ptr(), PackTensor)) return nullptr;
-  return &Contents<PackHook, kHookName>(PyCFunction_GET_SELF(function.ptr()));
 }
 
 Role RefineRole(Role role, const at::TensorBase& tensor) {

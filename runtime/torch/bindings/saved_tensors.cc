@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "ferry/runtime/c_api/operations.h"
 #include "ferry/runtime/torch/bindings/bridge.h"
 #include "ferry/runtime/torch/bindings/hooks.h"
 #include "ferry/runtime/torch/recording/listener.h"
@@ -26,9 +27,9 @@ bool HeldByPython(const c10::StorageImpl& storage) {
   return object != nullptr && Py_REFCNT(object) > 1;
 }
 
-// The saver behind `hook`, or null if it is not Ferry's or is a recording's.
-std::shared_ptr<Saver> SaverOf(py::handle hook) {
-  const PackHook* state = AsPackHook(hook);
+// Null if the innermost hooks are not Ferry's, or are a recording's.
+std::shared_ptr<Saver> InnermostSaver() {
+  const PackHook* state = ActiveHook();
   return state != nullptr && state->recording == nullptr ? state->saver
                                                          : nullptr;
 }
@@ -115,6 +116,12 @@ py::tuple Counts(const Policy& policy) {
                         counts.retained_bytes, counts.live_bytes);
 }
 
+size_t Room(const Policy& policy) {
+  size_t room = 0;
+  CheckWithoutGil([&] { return FerrySavedTensorsRoom(policy.get(), &room); });
+  return room;
+}
+
 struct PlacementScope {
   PlacementScope(const Policy& policy, const std::string& tag, int placement) {
     FerryScope* created = nullptr;
@@ -156,6 +163,13 @@ void BindSavedTensors(py::module_& module) {
           "in_use",
           [](const Policy& policy) { return policy.gauge().Read().in_use; },
           py::call_guard<py::gil_scoped_release>())
+      .def("room", &Room)
+      .def("runs_graphs", &Policy::runs_graphs)
+      .def("note_compilation",
+           [](Policy& policy) {
+             policy.gauge().NoteCompilation();
+             policy.NoteGraph();
+           })
       .def("counts", &Counts);
   py::class_<Saver, std::shared_ptr<Saver>>(module, "Saver")
       .def(py::init(&MakeSaver))
@@ -173,7 +187,8 @@ void BindSavedTensors(py::module_& module) {
   py::class_<PlacementScope>(module, "Scope")
       .def(py::init<const Policy&, const std::string&, int>())
       .def("close", [](PlacementScope& scope) { scope.scope.reset(); });
-  module.def("saver_of", &SaverOf);
+  module.def("innermost_saver", &InnermostSaver);
+  module.def("set_marking_unpack", &SetMarkingUnpack);
   module.attr("unpack_hook") = MakeUnpackHook();
 }
 

@@ -77,7 +77,7 @@ class Listener {
       if (pass == nullptr) continue;
       records |= pass->records();
       samples |= pass->samples();
-      watches |= pass->watches();
+      watches |= pass->watches() || pass->awaits_graphs();
     }
     samples_ = samples;
     const bool wanted = records || samples || watches;
@@ -164,6 +164,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   const bool writes = !op.written.empty() || op.UpdatesStatistics(arguments) ||
                       op.may_write_any;
   Pass* pass = Pass::Current();
+  if (pass != nullptr && !op.handle.has_value()) pass->BeforeFunction();
   // Below autograd, this is part of an operator that began before recording
   // did.
   if (inside != Inside::kNothing || task != -1 || pass == nullptr ||

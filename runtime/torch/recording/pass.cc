@@ -1,5 +1,6 @@
 #include "ferry/runtime/torch/recording/pass.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -64,6 +65,7 @@ void Pass::Open(std::shared_ptr<Saver> saver) {
   }
   open_passes->push_back(pass);
   pass->records_ = FerryTapeInterests(tape).operations;
+  pass->awaits_graphs_ = pass->policy_->runs_graphs();
   Listen(pass);
 }
 
@@ -80,7 +82,7 @@ std::shared_ptr<Pass> Pass::Close(const Saver& saver) {
   open_passes->erase(std::next(found).base());
   if (open_passes->empty()) delete std::exchange(open_passes, nullptr);
   pass->weights_.NoticeResharding();
-  pass->records_ = false;
+  pass->records_ = pass->awaits_graphs_ = false;
   pass->saver_ = nullptr;
   UpdateListener();
   return pass;
@@ -106,6 +108,14 @@ void Pass::UpdateInterests() {
   records_ = wanted.operations;
   sampled_ = wanted.samples;
   UpdateListener();
+}
+
+void Pass::BeforeFunction() {
+  if (at::SavedTensorDefaultHooks::is_enabled() || !saver_->IsInnermost())
+    return;
+  at::SavedTensorDefaultHooks::enable();
+  policy_->NoteGraph();
+  awaits_graphs_ = true;
 }
 
 FerryOperand Pass::ToOperand(Lendable& lendable, uint64_t identity) {

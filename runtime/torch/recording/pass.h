@@ -49,12 +49,16 @@ class Pass : public std::enable_shared_from_this<Pass> {
   bool records() const { return records_; }
   bool samples() const { return FerryTapeInterests(tape()).samples; }
   bool watches() const { return !weights_.empty() && plain_backwards_ == 0; }
+  bool awaits_graphs() const { return awaits_graphs_; }
   uint64_t math_settings() const { return math_settings_; }
 
   void SetName(const std::string& name, bool starts_block);
 
   // Follows what the policy wants to hear about.
   void UpdateInterests();
+
+  // Call it when an autograd.Function begins. See Note [Marking hooks].
+  void BeforeFunction();
 
   // Call it before anything writes to `tensor`. `as_input` is as for
   // FerryTapeOverwrite. Thread-safe.
@@ -89,6 +93,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::shared_ptr<Saver> saver_;
   Weights weights_;
   std::atomic<bool> records_ = false;
+  std::atomic<bool> awaits_graphs_ = false;
   bool sampled_ = false;
   std::atomic<int> checked_task_ = -1;
   std::atomic<int> unpacked_task_ = -1;

@@ -16,13 +16,14 @@ from helpers import (
     runtime,
     saved_stats,
 )
+from quick_compiler import QuickCompiler
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 
 import ferry
 
 
-def train(kind, device, hooks):
+def train(kind, device, hooks, compiler=None):
     torch.manual_seed(0)
     blocks = [
         nn.Sequential(
@@ -31,6 +32,8 @@ def train(kind, device, hooks):
         for _ in range(3)
     ]
     blocks[1][1].requires_grad_(False)
+    if compiler:
+        blocks = [torch.compile(block, backend=compiler, fullgraph=True) for block in blocks]
     model = nn.Sequential(*blocks).to(device)
     if kind == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
@@ -80,6 +83,12 @@ def main():
 
             assert_same_bits(train(kind, device, attached), expected)
             assert any(name.endswith(": addmm") for name in recomputed_names(handles[0].runtime))
+
+            torch.compiler.reset()
+            compiler = QuickCompiler()
+            assert_same_bits(train(kind, device, attached, compiler), expected)
+            assert compiler.saved_bytes
+            assert saved_stats(handles[-1].runtime)["offloaded_bytes"] > 0
     report["pinned_limit"] = rt.stats()["pinned_pool"]["limit_bytes"]
     Path(folder, f"{distributed.get_rank()}.json").write_text(json.dumps(report))
     distributed.destroy_process_group()

@@ -8,6 +8,7 @@ import collections
 import gc
 import os
 import pprint
+import re
 import traceback
 
 import pytest
@@ -15,6 +16,7 @@ import torch
 from helpers import bits, deterministic, synchronize
 from mixed.program import generate, simpler
 from mixed.trainer import Trainer
+from torch._functorch import config as functorch_config
 
 FIRST, _, LAST = os.environ.get("FERRY_SEEDS", "0-99").partition("-")
 
@@ -25,18 +27,29 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
+@pytest.fixture(autouse=True)
+def no_donated_buffers():
+    """A compiled graph that has them refuses retain_graph."""
+    with functorch_config.patch(donated_buffer=False):
+        yield
+
+
 def races(device):
     synchronize(device)
     return torch.sim.take_races() if device.type == "sim" else []
 
 
-def run(program, device, with_ferry):
-    trainer = Trainer(program, device, with_ferry)
+def run(program, device, with_ferry, least_limit=None):
+    trainer = Trainer(program, device, with_ferry, least_limit)
     try:
         with deterministic(), torch.autograd.set_multithreading_enabled(program.backward_threads):
             trainer.run()
         assert not (found := races(device)), found[0]
     except Exception as error:
+        # A tight limit may be below what a program holds by itself. The refusal names a better one.
+        named = re.search(r'least limit that would do is "(.*?)"', str(error))
+        if named and program.memory_limit == "tight" and named[1] != least_limit:
+            return run(program, device, with_ferry, named[1])
         raise AssertionError(
             f"{'with Ferry' if with_ferry else 'plain PyTorch'}, at {trainer.doing}, "
             f"after interrupts at {trainer.interrupted}: {error}"

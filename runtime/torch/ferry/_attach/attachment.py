@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ferry import _config, _tree
-from ferry._attach import allocator, structure
+from ferry._attach import allocator, graphs, structure
 from ferry._attach.room import Room
+from ferry._compile import scope as compile_scope
 from ferry._config import Config
 from ferry._runtime import Runtime
 from ferry._saved_tensors.hooks import SavedTensors
@@ -71,6 +72,7 @@ def attach(
     attachment = Attachment(model, optimizer, config, memory_limit is not None)
     if model in _attached and (earlier := _attached[model]()):
         earlier.close()
+    graphs.OwnForward.give(model)
     _attached[model] = weakref.ref(attachment)
     return attachment
 
@@ -84,14 +86,19 @@ def _inert_hook() -> Callable[..., None]:
 
 
 class _Hook:
-    """A module hook that does nothing in a copy of the model, or while it is being compiled."""
+    """A module hook that does nothing in a copy of the model, or inside a compiled graph."""
 
-    def __init__(self, function: Callable[..., None], *bound: Any) -> None:
-        self._function, self._bound = function, bound
+    def __init__(
+        self, function: Callable[..., None], *bound: Any, opens_pass: bool = False
+    ) -> None:
+        self._function, self._bound, self._opens_pass = function, bound, opens_pass
 
+    @compile_scope.run_uncompiled
     def __call__(self, *arguments: Any) -> None:
         if not torch.compiler.is_compiling():
             self._function(*self._bound, *arguments)
+        elif self._opens_pass:
+            graphs.warn_if_unmanaged()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inert_hook, ()
@@ -156,6 +163,8 @@ class Attachment:
 
     def close(self) -> None:
         """Removes the hooks. A backward pass that is still to come works as before."""
+        if not self._closed:
+            graphs.OwnForward.take(self._model)
         self._closed = True
         for hook in self._hooks + self._name_hooks:
             hook.remove()
@@ -167,15 +176,18 @@ class Attachment:
         for module in structure.entry_points(self._model, blocks):
             self._hooks += [
                 module.register_forward_pre_hook(
-                    _Hook(self._enter), prepend=True, with_kwargs=True
+                    _Hook(self._enter, opens_pass=module is self._model),
+                    prepend=True,
+                    with_kwargs=True,
                 ),
                 module.register_forward_hook(_Hook(self._leave), always_call=True),
             ]
         for name, block in blocks.items():
-            self._hooks.append(block.register_forward_pre_hook(_Hook(self._begin_block, name)))
+            hook = _Hook(self._begin_block, name, len(blocks))
+            self._hooks.append(block.register_forward_pre_hook(hook))
         # What follows the last block of a list is a block of its own.
         for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
-            hook = _Hook(self._begin_block, parent.rpartition(".")[0])
+            hook = _Hook(self._begin_block, parent.rpartition(".")[0], 1)
             self._hooks.append(blocks[last].register_forward_hook(hook))
         for name, module in self._model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
@@ -196,7 +208,9 @@ class Attachment:
             self._prepare(inputs)
             thread.opener = opener
             thread.names.clear()
-            if not (self._passes % _REFRESH_EVERY and self._room.begin_pass()):
+            # With no hooks, graphs would have to be compiled again.
+            may_rest = self._passes % _REFRESH_EVERY and not self._runtime._policy.runs_graphs()
+            if not (self._room.begin_pass() and may_rest):
                 self._manage()
         if is_module and thread.context is None and not self._room.suffices_for(opener, inputs):
             self._manage()
@@ -223,7 +237,7 @@ class Attachment:
     def _start(self, device: torch.device) -> None:
         self._runtime = Runtime(self._config, device)
         self._context = self._runtime.saved_tensors(self._model)
-        self._room = Room(self._runtime)
+        self._room, self._targets = Room(self._runtime), graphs.Targets(self._runtime)
         if device.type == "cuda" and self._is_limited:
             allocator.avoid_fragmentation()
 
@@ -240,11 +254,14 @@ class Attachment:
             runtime._policy.set_host_bytes(structure.lasting_bytes(self._model, self._optimizer))
 
         self._passes += 1
+        self._targets.begin_pass()
         done = self._passes - 1
         if done.bit_count() == 1 or done % _REFRESH_EVERY == 0:
             self._context = runtime.saved_tensors(self._model)
+            self._context._target = self._targets.update()
             self._room.update()
-        if self._passes > _NAMED_PASSES:
+        # A compiled graph has guards on the hooks that were traced into it.
+        if self._passes > _NAMED_PASSES and not runtime._policy.runs_graphs():
             while self._name_hooks:
                 self._name_hooks.pop().remove()
         if self._checkpoints and not self._advised and self._passes >= _TIMED_PASS:
@@ -257,11 +274,13 @@ class Attachment:
         elif (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
 
-    def _begin_block(self, name: str, *_: Any) -> None:
+    def _begin_block(self, name: str, repeats: int, *_: Any) -> None:
         thread = self._thread
         if thread.opener is not None and thread.context is None and not self._room.remains():
             self._manage()
         self._set_name(name, True)
+        if thread.context is not None and (scope := compile_scope.current()):
+            scope.repeats = repeats
 
     def _push_name(self, name: str, *_: Any) -> None:
         if self._thread.context is not None:

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias, get_args
 import torch
 
 from ferry import _C
+from ferry._compile import scope as compile_scope
 from ferry.errors import InvalidArgumentError
 
 # In the order of FerryPlacement.
@@ -24,16 +25,25 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     """
 
     def __init__(self, policy: _C.Policy, resident: Iterable[torch.Tensor]) -> None:
-        self._saver = _C.Saver(policy, list(resident))
+        self._policy, self._saver = policy, _C.Saver(policy, list(resident))
+        self._target: compile_scope.Target | None = None
         super().__init__(self._saver.pack_hook(), _C.unpack_hook)
 
     def __enter__(self) -> SavedTensors:  # type: ignore[override]
+        graphs = compile_scope.begin(self._policy, self.pack_hook, self._target)
         self._saver.begin()
         super().__enter__()
+        if graphs and graphs.hooks:
+            torch._C._autograd._push_saved_tensors_default_hooks(*graphs.hooks)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        graphs = compile_scope.current()
+        if graphs and graphs.hooks:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
         super().__exit__(*exception)
+        if graphs:
+            compile_scope.end(graphs)
         self._saver.finish(any(exception[:1]))
 
 

@@ -59,8 +59,7 @@ def _active_saver() -> _C.Saver | None:
     """The saver whose hooks are innermost. Those of a checkpoint or a recompute call hide it."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    saver = _C.saver_of(hooks[0]) if hooks else None
+    saver = _C.innermost_saver()
     if saver and (gpu := _accelerator()) and gpu[1].is_current_stream_capturing():
         return None
     return saver

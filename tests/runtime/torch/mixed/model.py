@@ -5,6 +5,7 @@ import random
 
 import torch
 from helpers import current_stream, delay, new_stream, on_stream
+from quick_compiler import QuickCompiler
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -78,7 +79,25 @@ class Views(nn.Module):
         return wide[:, 1::2] * wide[:, 3 : WIDTH + 3].cos() + wide[:1, :WIDTH].expand_as(x) * x
 
 
+def _outer_products(x):
+    products = x[:, :, None].tanh() * x[:, None, :].sin()
+    return ((products @ products).tanh() @ products).sin().mean(2)
+
+
+class Compiled(nn.Module):
+    """The compiler knows nothing of `sim`, so there it runs eagerly."""
+
+    def __init__(self):
+        super().__init__()
+        torch.compiler.reset()
+        self.function = torch.compile(_outer_products, backend=QuickCompiler(), fullgraph=True)
+
+    def forward(self, x):
+        return _outer_products(x) if x.device.type == "sim" else self.function(x)
+
+
 LAYERS = {
+    "compiled": Compiled,
     "norm": lambda: nn.LayerNorm(WIDTH),
     "gelu": nn.GELU,
     "gate": Gate,

@@ -94,7 +94,24 @@ def _actions(rng, streams):
     )
 
 
+def _with_compiled_layer(program):
+    """Its tensors are large enough to move inside the graph. Ctrl-C would land in the compiler."""
+    first, *others = program.blocks
+    first = dataclasses.replace(first, layers=(*first.layers, "compiled"))
+    actions = tuple(action for action in program.actions if action.kind != "interrupt")
+    limit = "fits" if program.memory_limit == "tight" else program.memory_limit
+    return dataclasses.replace(
+        program, blocks=(first, *others), actions=actions, rows=96, memory_limit=limit
+    )
+
+
 def generate(seed):
+    program = _generate(seed)
+    # Compiling takes as long as ten other programs.
+    return _with_compiled_layer(program) if seed % 16 == 15 else program
+
+
+def _generate(seed):
     rng = random.Random(seed)
     checkpoints, recomputes, streams = (rng.random() < chance for chance in (0.3, 0.6, 0.5))
     saved_tensors = {

@@ -58,12 +58,12 @@ class Trainer:
         interrupted: The places where a KeyboardInterrupt was raised.
     """
 
-    def __init__(self, program, device, with_ferry):
+    def __init__(self, program, device, with_ferry, least_limit=None):
         self.program, self.device = program, device
         self.seen, self.interrupted, self.doing = {}, [], "start"
         config = {"saved_tensors": program.saved_tensors or {}, "transfer": program.transfer}
         if program.memory_limit:
-            config["device"] = {"memory_limit": _memory_limit(program, device)}
+            config["device"] = {"memory_limit": least_limit or _memory_limit(program, device)}
         # An attachment makes the runtime, which the model needs before it can be built.
         self.wrapper = Wrapper(device)
         self.attachment = self.rt = None

@@ -1,0 +1,101 @@
+"""What `attach` does for a model that is compiled, or may come to be."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from ferry._compile.scope import Target, Working, coarsely
+from ferry._runtime import Runtime
+
+# Cutting graphs again means compiling them again, so it takes a large change, and is rare.
+_MAX_RECUTS = 3
+_GROWTH_TO_RECUT = 0.2
+_SHARE_TO_RECUT = 0.4
+
+
+class Targets:
+    """Decides what compiled graphs are cut for.
+
+    The first guess is all that the limit leaves. It is revised if optimizer state or gradients
+    come to take a good part of that, or if working tensors such as logits turn out to.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._target: Target | None = None
+        self._recuts = self._in_use_at_cut = self._most_in_use = 0
+
+    def begin_pass(self) -> None:
+        self._most_in_use = max(self._most_in_use, self._runtime._policy.in_use())
+
+    def update(self) -> Target | None:
+        """Returns None if Ferry is not to recompute."""
+        policy = self._runtime._policy
+        room, stats = policy.room(), self._runtime.stats()
+        saved = stats["saved_tensors"]
+        is_measured = saved["step_need_bytes"] > 0
+        # Asking for the room has settled the limit.
+        has_limit = saved["memory_limit_bytes"] > 0
+        if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
+            return None
+        if self._target is not None and policy.runs_graphs():
+            before = self._target.room
+            is_tighter = (
+                self._most_in_use - self._in_use_at_cut > _GROWTH_TO_RECUT * before
+                or room < _SHARE_TO_RECUT * before
+            )
+            must_move = saved["peak_live_bytes"] > room and room < before
+            if not (is_measured and is_tighter and must_move) or self._recuts == _MAX_RECUTS:
+                return self._target
+            self._recuts += 1
+        self._in_use_at_cut = self._most_in_use
+        pinned = stats["pinned_pool"]["limit_bytes"]
+        compresses = saved["compression"] == "LOSSLESS"
+        working: Working = "extra" if is_measured else "all" if has_limit else "none"
+        self._target = Target(coarsely(room), working, coarsely(pinned), compresses)
+        return self._target
+
+
+class OwnForward:
+    """Stands for the `forward` of one of PyTorch's own modules, such as `nn.Sequential`.
+
+    `torch.compile` would put such a module's hooks into its graph, where they can do nothing.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return type(self.module).forward(self.module, *arguments, **keywords)
+
+    @classmethod
+    def give(cls, module: nn.Module) -> None:
+        is_builtin = type(module).forward.__module__.startswith("torch.nn.modules.")
+        if is_builtin and "forward" not in vars(module):
+            module.forward = cls(module)
+
+    @classmethod
+    def take(cls, module: nn.Module) -> None:
+        if isinstance(vars(module).get("forward"), cls):
+            del module.forward
+
+
+def warn_if_unmanaged() -> None:
+    """Runs when the compiler traces a call of the attached model, hooks and all."""
+    autograd: Any = torch._C._autograd
+    if torch.is_grad_enabled() and not autograd._top_saved_tensors_default_hooks(True):
+        warnings.warn(
+            "the attached model is called inside compiled code, where Ferry cannot manage it. "
+            "Attach to the module that torch.compile returned, or make the call inside "
+            "`with handle.step():`.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+# As torch.compiler.assume_constant_result marks it, but without loading the compiler.
+warn_if_unmanaged._dynamo_marked_constant = True  # type: ignore[attr-defined]

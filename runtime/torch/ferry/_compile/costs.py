@@ -1,0 +1,124 @@
+"""Estimates of a graph's time and memory from its shapes alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.flop_counter import flop_registry
+
+# By compute capability, what a multiprocessor's tensor cores do in a cycle with 16-bit numbers.
+_FLOPS_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
+_SUSTAINED_HERTZ = 1.3e9
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """A card's nominal speeds, in operations or bytes a second. The defaults stand for a CPU."""
+
+    half_flops: float = 1e12
+    float_flops: float = 1e12
+    memory: float = 1e11
+    pcie: float = 2e9
+
+    @classmethod
+    def of(cls, device: torch.device) -> Rates:
+        if device.type != "cuda":
+            return cls()
+        card = torch.cuda.get_device_properties(device)
+        cycles = card.multi_processor_count * _SUSTAINED_HERTZ
+        half = cycles * _FLOPS_PER_CYCLE.get((card.major, card.minor), 1024)
+        has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return cls(
+            half_flops=half,
+            float_flops=half / 2 if has_tf32 else 256 * cycles,
+            memory=0.9 * 2e3 * card.memory_clock_rate * card.memory_bus_width / 8,
+            pcie=48e9 if card.major >= 9 else 24e9,
+        )
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    """A size as it is in this call, with no guard on it. One that depends on data counts as 0."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(node.meta.get("val")) if torch.is_tensor(value)]
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def storages(nodes: list[Node]) -> dict[StorageWeakRef, int]:
+    """The distinct storages of some nodes' values, with their sizes."""
+    return {
+        storage_of(tensor): _hint(tensor.untyped_storage().nbytes())
+        for node in nodes
+        for tensor in tensors_of(node)
+        if tensor.layout == torch.strided
+    }
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, Node):
+        return tree_map(_shapes, value.meta.get("val"))
+    if torch.is_tensor(value):
+        return torch.Size(map(_hint, value.shape))
+    return _hint(value) if isinstance(value, torch.SymInt) else value
+
+
+def flops(node: Node) -> int:
+    """Nonzero for matrix products, convolutions and attention, which the compiler never fuses."""
+    operator = getattr(node.target, "overloadpacket", None)
+    is_grouped = str(operator) == "aten._grouped_mm"
+    if not (is_grouped or operator in flop_registry) or not tensors_of(node):
+        return 0
+    arguments, keywords = tree_map(_shapes, (node.args, dict(node.kwargs)))
+    if is_grouped:
+        return 2 * math.prod(arguments[0]) * int(arguments[1][-1])
+    return int(flop_registry[operator](*arguments, **keywords, out_val=_shapes(node)))
+
+
+def _materialized(graph: Graph) -> dict[StorageWeakRef, int]:
+    """The operands and results of what is not fused, other than the graph's inputs."""
+    unfused = [node for node in graph.nodes if flops(node)]
+    sizes = storages([*unfused, *(input for node in unfused for input in node.all_input_nodes)])
+    inputs = storages(graph.find_nodes(op="placeholder"))
+    return {storage: size for storage, size in sizes.items() if storage not in inputs}
+
+
+def seconds(graph: Graph, rates: Rates) -> float:
+    """The device's time. Each materialized tensor is also written or read by a fused kernel."""
+    total = 1.5 * sum(_materialized(graph).values()) / rates.memory
+    for node in graph.nodes:
+        if count := flops(node):
+            is_half = tensors_of(node)[0].element_size() <= 2
+            total += count / (rates.half_flops if is_half else rates.float_flops)
+    return total
+
+
+def working_bytes(graph: Graph) -> int:
+    """The most that its materialized tensors take at once, leaving out its outputs."""
+    outputs = storages(graph.output_node().all_input_nodes)
+    sizes = {key: size for key, size in _materialized(graph).items() if key not in outputs}
+    first: dict[StorageWeakRef, int] = {}
+    last: dict[StorageWeakRef, int] = {}
+    for position, node in enumerate(graph.nodes):
+        for storage in storages([node, *node.all_input_nodes]):
+            first.setdefault(storage, position)
+            last[storage] = position
+    changes = [0] * (len(graph.nodes) + 1)
+    for storage, size in sizes.items():
+        changes[first[storage]] += size
+        changes[last[storage] + 1] -= size
+    level = peak = 0
+    for change in changes:
+        level += change
+        peak = max(peak, level)
+    return peak

@@ -1,0 +1,139 @@
+"""Chooses how much a graph's backward recomputes, given what PCIe and compression can take.
+
+PyTorch's partitioner makes each candidate, from an `activation_memory_budget`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ferry._compile import costs
+from ferry._compile.scope import Target
+
+# What compression leaves of 16-bit activations, and the memory traffic of a byte's round trip.
+_COMPRESSED = 0.7
+_CODEC_TRAFFIC = 3.6
+# The share of forward for which copies run unnoticed.
+_HIDDEN = 0.85
+# With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.
+_LEAST_BUDGET = 0.01
+_BLOCK = re.compile(r".*?(\.\d+\b|\[\W?\d+\W?\])")
+
+
+@dataclasses.dataclass
+class Cut:
+    """A graph as forward and backward. Forward returns `outputs` values, then what it saves."""
+
+    forward: GraphModule
+    backward: GraphModule
+    outputs: int
+
+    @property
+    def saved(self) -> list[Node]:
+        values: Any = self.forward.graph.output_node().args[0]
+        return [node for node in values[self.outputs :] if costs.tensors_of(node)]
+
+    @functools.cached_property
+    def saved_bytes(self) -> int:
+        """Of the tensors that forward makes."""
+        inputs = costs.storages(self.forward.graph.find_nodes(op="placeholder"))
+        return sum(size for key, size in costs.storages(self.saved).items() if key not in inputs)
+
+    @functools.cached_property
+    def working_bytes(self) -> int:
+        return costs.working_bytes(self.backward.graph)
+
+
+class _Pricer:
+    """Estimates the time of one graph's backward and of its moves, in seconds."""
+
+    def __init__(self, usual: Cut, target: Target, repeats: int) -> None:
+        self._usual, self._target, self._repeats = usual, target, repeats
+        tensors = [tensor for node in usual.saved for tensor in costs.tensors_of(node)]
+        self._rates = costs.Rates.of(next((t for t in tensors if t.is_cuda), tensors[0]).device)
+        # The last block has no forward left to hide its copies behind.
+        hidden = _HIDDEN * (1 - 1 / repeats if repeats > 1 else 0.85)
+        forward = costs.seconds(usual.forward.graph, self._rates)
+        self._pinned = 0.9 * target.pinned / repeats
+        self._carried = min(hidden * forward * self._rates.pcie, self._pinned)
+        # A block's input is the output of the one before it.
+        outputs: Any = usual.forward.graph.output_node().args[0]
+        returned = [node for node in outputs[: usual.outputs] if isinstance(node, Node)]
+        self._input = max(costs.storages(returned).values(), default=0) if repeats > 1 else 0
+
+    def _kept(self, cut: Cut) -> float:
+        extra = cut.working_bytes - self._usual.working_bytes
+        working = {"all": cut.working_bytes, "extra": extra, "none": 0}[self._target.working]
+        return (self._target.room - working) / self._repeats
+
+    def free_bytes(self, cut: Cut) -> float:
+        """How much of what forward makes can be saved at no cost."""
+        return self._kept(cut) + self._carried - self._input
+
+    def price(self, cut: Cut) -> float:
+        rates, saved, kept = self._rates, cut.saved_bytes + self._input, self._kept(cut)
+        excess = max(cut.saved_bytes - self.free_bytes(cut), 0)
+        compressed = min(saved, excess / (1 - _COMPRESSED)) if self._target.compresses else 0
+        # Compressed tensors pin room for spills.
+        compressed *= saved - kept <= self._pinned
+        late = excess - compressed * (1 - _COMPRESSED)
+        # Moving more is no cure for these.
+        impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
+        return (
+            costs.seconds(cut.backward.graph, rates)
+            + compressed * _CODEC_TRAFFIC / rates.memory
+            + (2 * late + 20 * impossible) / rates.pcie
+        )
+
+
+def _block_of(node: Node) -> str | None:
+    """The outermost numbered module that a node of forward belongs to."""
+    paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
+    return next((match[0] for path in paths if (match := _BLOCK.match(path))), None)
+
+
+def _keep_inputs_of_blocks(joint: GraphModule) -> None:
+    """Otherwise the first operation of backward might recompute the whole model at once."""
+    for node in joint.graph.nodes:
+        block = _block_of(node)
+        if block is not None and {_block_of(user) for user in node.users} - {block, None}:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_decided(joint: GraphModule) -> bool:
+    """Whether the program says itself what to recompute."""
+    checkpointed = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+    return torch._functorch.config.activation_memory_budget != 1 or any(
+        "memory_budget" in node.meta or node.meta.get("recompute") in checkpointed
+        for node in joint.graph.nodes
+    )
+
+
+def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, repeats: int) -> Cut:
+    """The fastest cut of `joint`, which `partition` cuts by PyTorch's present settings."""
+    decided = _is_decided(joint)
+    usual = partition()
+    if decided or not usual.saved_bytes:
+        return usual
+    pricer = _Pricer(usual, target, repeats)
+    free = pricer.free_bytes(usual) / usual.saved_bytes
+    if free >= 1:
+        return usual
+    _keep_inputs_of_blocks(joint)
+    candidates = [usual]
+    shares = (free * factor for factor in (1.7, 1 / _COMPRESSED, 1.2, 1, 0.7))
+    settings: Any = torch._functorch.config
+    for budget in dict.fromkeys(min(max(share, _LEAST_BUDGET), 0.99) for share in shares):
+        # The partitioner often saves less than it may.
+        if budget * usual.saved_bytes < candidates[-1].saved_bytes:
+            with settings.patch(activation_memory_budget=budget):
+                candidates.append(partition())
+    return min(candidates, key=pricer.price)

@@ -1,0 +1,71 @@
+"""The partitioner that Inductor calls to split a step's graph into forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
+
+from ferry._compile import scope
+
+if TYPE_CHECKING:
+    from ferry._compile.cuts import Cut
+
+_SOURCES = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+
+
+class Partitioner(CustomPartitionerFn):
+    """Acts for the thread's scope. Other threads get what they would without it.
+
+    Args:
+        own: The program's own partitioner, if it has one. Its cut is kept.
+    """
+
+    def __init__(self, own: CustomPartitionerFn | None) -> None:
+        self._own: Any = own._own if isinstance(own, Partitioner) else own
+
+    def __call__(
+        self, gm: torch.fx.GraphModule, joint_inputs: Sequence[object], **keywords: Any
+    ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
+        from torch._functorch.partitioners import (
+            min_cut_rematerialization_partition,
+        )
+
+        from ferry._compile import cuts, moves
+
+        def partition() -> cuts.Cut:
+            function = self._own or min_cut_rematerialization_partition
+            return cuts.Cut(*function(gm, joint_inputs, **keywords), keywords["num_fwd_outputs"])
+
+        active = scope.current()
+        if active is not None and active.target is not None and self._own is None:
+            cut = cuts.choose(gm, partition, active.target, active.repeats)
+        else:
+            cut = partition()
+        # The memory of a CUDA graph cannot leave.
+        may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
+        if active is not None and may_move and _is_too_large(cut, active):
+            moves.insert(cut)
+        return cut.forward, cut.backward
+
+    def uuid(self) -> Any:
+        own = self._own.uuid() if self._own else ""
+        active = scope.current()
+        if own is None or active is None:
+            return own
+        return own, get_hash_for_files(_SOURCES), repr(active.target), active.room(), active.repeats
+
+
+def _is_too_large(cut: Cut, active: scope.Scope) -> bool:
+    """Whether what a graph saves may not fit all at once, as it must if it leaves at the end."""
+    target, room = active.target, active.room()
+    if target is None or target.working == "none":
+        return cut.saved_bytes > room
+    # A whole model needs the rest of the room for gradients, the loss and longer batches.
+    if active.repeats == 1:
+        return cut.saved_bytes > room / 4
+    return cut.saved_bytes + (cut.working_bytes if target.working == "all" else 0) > room

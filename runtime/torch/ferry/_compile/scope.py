@@ -1,0 +1,127 @@
+"""Tells the compiler, for the length of a forward pass, which memory its graphs have to fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import torch
+
+from ferry import _C
+
+Working: TypeAlias = Literal["all", "extra", "none"]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def coarsely(size: float) -> int:
+    """Rounds down by up to 4%, so that runs which differ slightly compile the same graphs."""
+    return int(2 ** (math.floor(16 * math.log2(size)) / 16)) if size >= 1 else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """All that decides how graphs are cut. It holds no measured time, so that runs repeat.
+
+    Attributes:
+        room: The bytes for what a step saves.
+        working: Which of backward's working tensors must fit in them too: all, those that it has
+            beyond the usual because it recomputes more, or none, as under a budget.
+        pinned: The limit on pinned memory.
+    """
+
+    room: int
+    working: Working
+    pinned: int
+    compresses: bool
+
+
+def run_uncompiled(function: _Function) -> _Function:
+    """Makes a function run as it is when the compiler would otherwise start a graph at it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _identity() -> torch.fx.GraphModule:
+    graph = torch.fx.Graph()
+    graph.output(graph.placeholder("tensor"))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
+
+
+@functools.cache
+def _marking_unpack() -> torch.fx.GraphModule:
+    unpack = _identity()
+    _C.set_marking_unpack(unpack)
+    return unpack
+
+
+@functools.cache
+def _marking_pack(target: Target) -> torch.fx.GraphModule:
+    """See Note [Marking hooks]. Guards compare its address, so it lives for good."""
+    return _identity()
+
+
+def _graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+class Scope:
+    """One forward pass.
+
+    Attributes:
+        target: None if graphs keep PyTorch's own cut.
+        hooks: The saved-tensor hooks that go on top of Ferry's, if any do.
+        repeats: How many graphs like the next one the pass runs.
+    """
+
+    def __init__(self, policy: _C.Policy, pack: object, target: Target | None) -> None:
+        self._policy, self.target, self.repeats = policy, target, 1
+        self.hooks = (_marking_pack(target), _marking_unpack()) if target else None
+        self._pack = self.hooks[0] if self.hooks else pack
+        self._graphs = _graphs_compiled()
+        self._partitioner = torch._inductor.config.custom_partitioner_fn
+
+    def room(self) -> int:
+        """The bytes that saved tensors may take."""
+        return self.target.room if self.target else coarsely(self._policy.room())
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+
+
+_thread = _Thread()
+
+
+def current() -> Scope | None:
+    """The scope whose hooks are innermost. Those of a checkpoint, say, hide it."""
+    autograd: Any = torch._C._autograd
+    hooks = _thread.scopes and autograd._top_saved_tensors_default_hooks(True)
+    return _thread.scopes[-1] if hooks and hooks[0] is _thread.scopes[-1]._pack else None
+
+
+def begin(policy: _C.Policy, pack: object, target: Target | None) -> Scope | None:
+    """Opens a scope for Ferry's hook `pack`, unless the process has not loaded the compiler."""
+    if "torch._inductor.config" not in sys.modules or "torch._dynamo" not in sys.modules:
+        return None
+    from ferry._compile.partitioner import Partitioner
+
+    scope = Scope(policy, pack, target)
+    _thread.scopes.append(scope)
+    torch._inductor.config.custom_partitioner_fn = Partitioner(scope._partitioner)
+    return scope
+
+
+def end(scope: Scope) -> None:
+    """Closes it, and any that Ctrl-C has left open inside it."""
+    del _thread.scopes[_thread.scopes.index(scope) :]
+    torch._inductor.config.custom_partitioner_fn = scope._partitioner
+    if _graphs_compiled() != scope._graphs:
+        scope._policy.note_compilation()
