@@ -262,6 +262,30 @@ def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device):
     assert first > second
 
 
+class GroupedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, 2 * WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            heads = layer(x).view(4, -1, 8, WIDTH // 4).transpose(1, 2).split([4, 2, 2], 1)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
+            x = mixed.transpose(1, 2).reshape(x.shape)
+        return x
+
+
+def test_grouped_query_attention_is_cut(device):
+    compiler = QuickCompiler()
+    model = compile_whole(build(device, GroupedAttention), backend=compiler)
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = gradients(model)
+        attach(model, 0)
+        torch.testing.assert_close(gradients(model), expected, rtol=0.05, atol=1e-4)
+    usual, tight = compiler.saved_bytes
+    assert tight < usual
+
+
 class Scatters(nn.Module):
     """Tempts Inductor to reuse the memory of saved tensors, and to change them in place."""
 

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_leaves
 
 # By compute capability, what a multiprocessor's tensor cores do in a cycle with 16-bit numbers.
 _FLOPS_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 _SUSTAINED_HERTZ = 1.3e9
+# Where the two matrices begin among each product's arguments. PyTorch's own counter is not used,
+# because it refuses grouped-query attention and knows no grouped products.
+_PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,24 +67,28 @@ def storages(nodes: list[Node]) -> dict[StorageWeakRef, int]:
     }
 
 
-def _shapes(value: Any) -> Any:
-    if isinstance(value, Node):
-        return tree_map(_shapes, value.meta.get("val"))
-    if torch.is_tensor(value):
-        return torch.Size(map(_hint, value.shape))
-    return _hint(value) if isinstance(value, torch.SymInt) else value
+def _shape(value: Any) -> list[int]:
+    """That of a node's first tensor."""
+    tensors = tensors_of(value) if isinstance(value, Node) else []
+    return [_hint(size) for tensor in tensors[:1] for size in tensor.shape]
 
 
 def flops(node: Node) -> int:
     """Nonzero for matrix products, convolutions and attention, which the compiler never fuses."""
-    operator = getattr(node.target, "overloadpacket", None)
-    is_grouped = str(operator) == "aten._grouped_mm"
-    if not (is_grouped or operator in flop_registry) or not tensors_of(node):
+    name = str(getattr(node.target, "overloadpacket", "")).removeprefix("aten.")
+    if not (name in _PRODUCTS or name.startswith(("convolution", "_scaled_dot_product_"))):
         return 0
-    arguments, keywords = tree_map(_shapes, (node.args, dict(node.kwargs)))
-    if is_grouped:
-        return 2 * math.prod(arguments[0]) * int(arguments[1][-1])
-    return int(flop_registry[operator](*arguments, **keywords, out_val=_shapes(node)))
+    shapes = [_shape(argument) for argument in node.args]
+    if name in _PRODUCTS:
+        left, right = shapes[_PRODUCTS[name] :][:2]
+        return 2 * math.prod(left) * right[-1]
+    # Backward takes the result's gradient first.
+    is_backward = "backward" in name
+    if name.startswith("convolution"):
+        result, weight = (shapes[0], shapes[2]) if is_backward else (_shape(node), shapes[1])
+        return (4 if is_backward else 2) * math.prod(result) * math.prod(weight[1:])
+    query, key = shapes[is_backward:][:2]
+    return (10 if is_backward else 4) * math.prod(query) * key[-2]
 
 
 def _materialized(graph: Graph) -> dict[StorageWeakRef, int]:

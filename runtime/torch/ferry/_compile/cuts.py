@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor import custom_graph_pass
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -23,6 +25,8 @@ _COMPRESSED = 0.7
 _CODEC_TRAFFIC = 3.6
 # The share of forward for which copies run unnoticed.
 _HIDDEN = 0.85
+# What a GPU computes in the time that it takes to read a byte.
+_FLOPS_PER_BYTE = 200
 # With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.
 _LEAST_BUDGET = 0.01
 _BLOCK = re.compile(r".*?(\.\d+\b|\[\W?\d+\W?\])")
@@ -94,6 +98,30 @@ class _Pricer:
         )
 
 
+class _Solver(getattr(custom_graph_pass, "CustomKnapsackSolver", object)):  # type: ignore[misc]
+    """Keeps the results that are dearest to recompute for their size, as far as they fit."""
+
+    def __call__(
+        self, sizes: list[float], joint: object, room: float, info: object, nodes: list[Node]
+    ) -> tuple[list[int], list[int]]:
+        def worth(index: int) -> float:
+            read = sum(costs.storages(nodes[index].all_input_nodes).values())
+            work = costs.flops(nodes[index]) or _FLOPS_PER_BYTE * read
+            return work / sizes[index] if sizes[index] else math.inf
+
+        kept, recomputed = [], []
+        for index in sorted(range(len(nodes)), key=worth, reverse=True):
+            if sizes[index] <= room:
+                room -= sizes[index]
+                kept.append(index)
+            else:
+                recomputed.append(index)
+        return kept, recomputed
+
+    def uuid(self) -> str:
+        return __name__
+
+
 def _block_of(node: Node) -> str | None:
     """The outermost numbered module that a node of forward belongs to."""
     paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
@@ -134,6 +162,11 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
     for budget in dict.fromkeys(min(max(share, _LEAST_BUDGET), 0.99) for share in shares):
         # The partitioner often saves less than it may.
         if budget * usual.saved_bytes < candidates[-1].saved_bytes:
-            with settings.patch(activation_memory_budget=budget):
+            with settings.patch(
+                activation_memory_budget=budget,
+                activation_memory_budget_solver=_Solver(),
+                # The solver has its own estimates, and this estimator does nothing.
+                activation_memory_budget_runtime_estimator="testing",
+            ):
                 candidates.append(partition())
     return min(candidates, key=pricer.price)
