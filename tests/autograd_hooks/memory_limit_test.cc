@@ -127,6 +127,22 @@ TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
   Step(toy, 8, kSize);
 }
 
+TEST_P(MemoryLimitTest,
+       AStepThatACompilerHasDisturbedIsNotHeldAgainstLaterOnes) {
+  ToyTrainer toy(stream(), Limit(20 * kSize));
+  DeviceAllocator& allocator = toy.engine().allocator();
+  toy.policy().SetGauge([&allocator] {
+    const DeviceAllocator::Stats stats = allocator.stats();
+    return MemoryReading{.in_use = stats.live_bytes,
+                         .peak_in_use = stats.peak_bytes,
+                         .allocated_total = stats.allocated_bytes,
+                         .disturbances = 1};
+  });
+  Step(toy, 8, 30 * kSize);
+  Step(toy, 8, kSize);
+  EXPECT_EQ(toy.stats().steps_over_limit, 0);
+}
+
 TEST_P(MemoryLimitTest, ChainedFunctionsAreCutWhereTheBudgetAllows) {
   constexpr size_t kLength = 60;
   ToyTrainer toy(stream(), Automatic(24 * kSize), /*pinned_limit=*/8 * kSize);

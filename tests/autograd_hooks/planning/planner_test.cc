@@ -2,6 +2,7 @@
 
 #include "ferry/autograd_hooks/planning/planner.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <random>
@@ -196,6 +197,31 @@ TEST(PlannerTest, UsesCheapRecipesAndNotDearOnes) {
     kind.Repeat(longer, /*timed=*/false);
     EXPECT_FALSE(kind.settled());
   }
+}
+
+TEST(PlannerTest, APlanFromBeforeTheCardFilledUpServesNoShorterStep) {
+  constexpr int64_t kItem = kSize;
+  internal::KnownStep kind(Chain());
+  internal::MemoryTrace trace{.saved_bytes = 100 * kSize};
+  trace.calls.resize(200);
+  for (size_t i = 100; i < 200; ++i) trace.calls[i].is_use = true;
+  trace.calls[99].growth = trace.calls[99].floor = 40 * kItem;  // The logits.
+  kind.LearnMemory(trace);
+  SavedTensorOptions options;
+  options.memory_limit.bytes = 100 * kSize;
+  const auto plan_for = [&](double scale, int64_t base) {
+    return kind.PlanFor(
+        scale, {}, options,
+        {.level = {base, base, base, 100 * kItem, 100 * kItem}});
+  };
+  const auto early = plan_for(1, 0);
+  ASSERT_NE(early, nullptr);
+  // The same share of the free memory, most of which is kept for long logits.
+  const auto later = plan_for(0.5, 50 * kItem);
+  ASSERT_NE(later, nullptr);
+  EXPECT_GT(
+      std::ranges::count(later->items, true, &internal::Plan::Item::offload),
+      80);
 }
 
 StepProfile RandomProfile(std::mt19937& random) {

@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import inspect
+import pickle
+import threading
 import warnings
 
 import pytest
@@ -235,14 +238,66 @@ def test_a_call_inside_compiled_code_warns_unless_a_step_encloses_it(device):
     assert saved_stats(handle.runtime)["saves"] > LAYERS
 
 
-def test_a_copy_of_an_attached_container_runs_its_own_weights(device):
-    model = build(device, sequence)
-    with attach(model, MIB):
-        twin = copy.deepcopy(model)
-    assert "forward" not in vars(model)
-    expected = gradients(model)
-    torch.nn.init.zeros_(model[0].up.weight)
-    assert_same_bits(gradients(twin), expected)
+def test_an_attached_container_can_be_copied_replicated_and_exported(device):
+    model, x = build(device, sequence), torch.randn(4, WIDTH, device=device)
+    with attach(model, MIB), warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert (
+            type(copy.deepcopy(model)) is type(pickle.loads(pickle.dumps(model))) is nn.Sequential
+        )
+        replica = model._replicate_for_data_parallel()
+        replica._modules = {"0": nn.Identity()}
+        assert replica.forward(x) is x
+        assert list(inspect.signature(model.forward).parameters) == ["input"]
+        torch.export.export(model, (x,))
+    assert type(model) is nn.Sequential
+
+
+class Broken(Model):
+    def forward(self, x):
+        x = self.layers[2](self.layers[1](self.layers[0](x)))
+        torch._dynamo.graph_break()
+        return self.layers[5](self.layers[4](self.layers[3](x)))
+
+
+def test_the_graphs_of_a_model_share_its_room(device):
+    compiler = QuickCompiler()
+    model = compile_whole(build(device, Broken), backend=compiler)
+    rt = attach(model, 8 * MIB).runtime
+    gradients(model)
+    assert len(compiler.saved_bytes) == 2
+    assert saved_stats(rt)["peak_live_bytes"] < 11 * MIB  # Each would fit by itself, with 6.3.
+
+
+def test_a_shorter_model_with_the_same_limit_keeps_more(device):
+    compiler = QuickCompiler()
+    for layers in (1, LAYERS):
+        model = compile_blocks(build(device), backend=compiler)
+        del model.layers[layers:]
+        with attach(model, 4 * MIB):
+            gradients(model)
+    short, long = compiler.saved_bytes
+    assert short > long
+
+
+def test_passes_that_overlap_on_two_threads_leave_the_compiler_as_it_was(device):
+    compiler, began, may_go_on = QuickCompiler(), threading.Event(), threading.Event()
+    model = compile_blocks(build(device), backend=compiler)
+
+    def pause(*_):
+        began.set()
+        may_go_on.wait()
+
+    model.layers[0].register_forward_pre_hook(torch.compiler.disable(pause))
+    attach(model, MIB)
+    thread = threading.Thread(target=gradients, args=[model])
+    with runtime(device).saved_tensors():
+        thread.start()
+        began.wait()
+    may_go_on.set()
+    thread.join()
+    assert max(compiler.saved_bytes) < MIB
+    assert inductor_config.custom_partitioner_fn is None
 
 
 def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device):

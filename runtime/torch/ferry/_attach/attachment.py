@@ -72,7 +72,7 @@ def attach(
     attachment = Attachment(model, optimizer, config, memory_limit is not None)
     if model in _attached and (earlier := _attached[model]()):
         earlier.close()
-    graphs.OwnForward.give(model)
+    graphs.keep_hooks_out_of_graphs(model)
     _attached[model] = weakref.ref(attachment)
     return attachment
 
@@ -164,7 +164,7 @@ class Attachment:
     def close(self) -> None:
         """Removes the hooks. A backward pass that is still to come works as before."""
         if not self._closed:
-            graphs.OwnForward.take(self._model)
+            graphs.restore_class(self._model)
         self._closed = True
         for hook in self._hooks + self._name_hooks:
             hook.remove()
@@ -183,11 +183,10 @@ class Attachment:
                 module.register_forward_hook(_Hook(self._leave), always_call=True),
             ]
         for name, block in blocks.items():
-            hook = _Hook(self._begin_block, name, len(blocks))
-            self._hooks.append(block.register_forward_pre_hook(hook))
+            self._hooks.append(block.register_forward_pre_hook(_Hook(self._begin_block, name)))
         # What follows the last block of a list is a block of its own.
         for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
-            hook = _Hook(self._begin_block, parent.rpartition(".")[0], 1)
+            hook = _Hook(self._begin_block, parent.rpartition(".")[0])
             self._hooks.append(blocks[last].register_forward_hook(hook))
         for name, module in self._model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
@@ -258,7 +257,7 @@ class Attachment:
         done = self._passes - 1
         if done.bit_count() == 1 or done % _REFRESH_EVERY == 0:
             self._context = runtime.saved_tensors(self._model)
-            self._context._target = self._targets.update()
+            self._context._target = self._targets.update(self._model)
             self._room.update()
         # A compiled graph has guards on the hooks that were traced into it.
         if self._passes > _NAMED_PASSES and not runtime._policy.runs_graphs():
@@ -274,13 +273,11 @@ class Attachment:
         elif (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
 
-    def _begin_block(self, name: str, repeats: int, *_: Any) -> None:
+    def _begin_block(self, name: str, *_: Any) -> None:
         thread = self._thread
         if thread.opener is not None and thread.context is None and not self._room.remains():
             self._manage()
         self._set_name(name, True)
-        if thread.context is not None and (scope := compile_scope.current()):
-            scope.repeats = repeats
 
     def _push_name(self, name: str, *_: Any) -> None:
         if self._thread.context is not None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copyreg
+import functools
 import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
+from ferry._attach import structure
 from ferry._compile.scope import Target, Working, coarsely
 from ferry._runtime import Runtime
 
@@ -32,7 +35,7 @@ class Targets:
     def begin_pass(self) -> None:
         self._most_in_use = max(self._most_in_use, self._runtime._policy.in_use())
 
-    def update(self) -> Target | None:
+    def update(self, model: nn.Module) -> Target | None:
         """Returns None if Ferry is not to recompute."""
         policy = self._runtime._policy
         room, stats = policy.room(), self._runtime.stats()
@@ -56,38 +59,48 @@ class Targets:
         pinned = stats["pinned_pool"]["limit_bytes"]
         compresses = saved["compression"] == "LOSSLESS"
         working: Working = "extra" if is_measured else "all" if has_limit else "none"
-        self._target = Target(coarsely(room), working, coarsely(pinned), compresses)
+        blocks = [block for _, block in structure.blocks(model)]
+        weights = sum(structure.size_of(block.parameters()) for block in blocks)
+        self._target = Target(
+            coarsely(room), working, coarsely(pinned), compresses, len(blocks), weights
+        )
         return self._target
 
 
-class OwnForward:
-    """Stands for the `forward` of one of PyTorch's own modules, such as `nn.Sequential`.
+@functools.cache
+def _with_own_forward(base: Any) -> type:
+    """A subclass that differs only in where its `forward` is defined. Copies are of `base`."""
 
-    `torch.compile` would put such a module's hooks into its graph, where they can do nothing.
-    """
+    @functools.wraps(base.forward)
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return base.forward(self, *arguments, **keywords)
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not subclass:
+            return base.__reduce_ex__(self, protocol)
+        return vars(copyreg)["_reconstructor"], (base, object, None), self.__getstate__()
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return type(self.module).forward(self.module, *arguments, **keywords)
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__}
+    subclass = type(base.__name__, (base,), members | {"_ferry_base": base})
+    return subclass
 
-    @classmethod
-    def give(cls, module: nn.Module) -> None:
-        is_builtin = type(module).forward.__module__.startswith("torch.nn.modules.")
-        if is_builtin and "forward" not in vars(module):
-            module.forward = cls(module)
 
-    @classmethod
-    def take(cls, module: nn.Module) -> None:
-        if isinstance(vars(module).get("forward"), cls):
-            del module.forward
+def keep_hooks_out_of_graphs(model: nn.Module) -> None:
+    """`torch.compile` traces the hooks of PyTorch's own modules, such as `nn.Sequential`."""
+    if model._modules and type(model).__module__.startswith("torch.nn.modules."):
+        restore_class(model)
+        model.__class__ = _with_own_forward(type(model))
+
+
+def restore_class(model: nn.Module) -> None:
+    model.__class__ = vars(type(model)).get("_ferry_base", type(model))
 
 
 def warn_if_unmanaged() -> None:
     """Runs when the compiler traces a call of the attached model, hooks and all."""
     autograd: Any = torch._C._autograd
-    if torch.is_grad_enabled() and not autograd._top_saved_tensors_default_hooks(True):
+    is_training = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    if is_training and not autograd._top_saved_tensors_default_hooks(True):
         warnings.warn(
             "the attached model is called inside compiled code, where Ferry cannot manage it. "
             "Attach to the module that torch.compile returned, or make the call inside "

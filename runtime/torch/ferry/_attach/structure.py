@@ -58,4 +58,8 @@ def lasting_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> 
     tensors = [*model.parameters(), *model.buffers()]
     tensors += [weight for weight in model.parameters() if weight.requires_grad]
     tensors += [value for state in states for value in state.values() if torch.is_tensor(value)]
+    return size_of(tensors)
+
+
+def size_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))

@@ -67,6 +67,11 @@ def storages(nodes: list[Node]) -> dict[StorageWeakRef, int]:
     }
 
 
+def size_of(nodes: list[Node]) -> int:
+    """The bytes of their elements, however large the buffers are that those lie in."""
+    return sum(_hint(t.numel()) * t.element_size() for node in nodes for t in tensors_of(node))
+
+
 def _shape(value: Any) -> list[int]:
     """That of a node's first tensor."""
     tensors = tensors_of(value) if isinstance(value, Node) else []

@@ -59,19 +59,19 @@ class Cut:
 class _Pricer:
     """Estimates the time of one graph's backward and of its moves, in seconds."""
 
-    def __init__(self, usual: Cut, target: Target, repeats: int) -> None:
+    def __init__(self, usual: Cut, target: Target, repeats: float) -> None:
         self._usual, self._target, self._repeats = usual, target, repeats
         tensors = [tensor for node in usual.saved for tensor in costs.tensors_of(node)]
         self._rates = costs.Rates.of(next((t for t in tensors if t.is_cuda), tensors[0]).device)
         # The last block has no forward left to hide its copies behind.
-        hidden = _HIDDEN * (1 - 1 / repeats if repeats > 1 else 0.85)
+        hidden = _HIDDEN * (1 - 1 / max(target.blocks, 4))
         forward = costs.seconds(usual.forward.graph, self._rates)
         self._pinned = 0.9 * target.pinned / repeats
         self._carried = min(hidden * forward * self._rates.pcie, self._pinned)
         # A block's input is the output of the one before it.
         outputs: Any = usual.forward.graph.output_node().args[0]
         returned = [node for node in outputs[: usual.outputs] if isinstance(node, Node)]
-        self._input = max(costs.storages(returned).values(), default=0) if repeats > 1 else 0
+        self._input = max(costs.storages(returned).values(), default=0) if repeats >= 2 else 0
 
     def _kept(self, cut: Cut) -> float:
         extra = cut.working_bytes - self._usual.working_bytes
@@ -145,7 +145,7 @@ def _is_decided(joint: GraphModule) -> bool:
     )
 
 
-def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, repeats: int) -> Cut:
+def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, repeats: float) -> Cut:
     """The fastest cut of `joint`, which `partition` cuts by PyTorch's present settings."""
     decided = _is_decided(joint)
     usual = partition()

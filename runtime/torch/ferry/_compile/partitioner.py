@@ -22,11 +22,11 @@ class Partitioner(CustomPartitionerFn):
     """Acts for the thread's scope. Other threads get what they would without it.
 
     Args:
-        own: The program's own partitioner, if it has one. Its cut is kept.
+        replaced: The program's own partitioner, if it has one. Its cut is kept.
     """
 
-    def __init__(self, own: CustomPartitionerFn | None) -> None:
-        self._own: Any = own._own if isinstance(own, Partitioner) else own
+    def __init__(self, replaced: CustomPartitionerFn | None) -> None:
+        self.replaced: Any = replaced
 
     def __call__(
         self, gm: torch.fx.GraphModule, joint_inputs: Sequence[object], **keywords: Any
@@ -35,37 +35,41 @@ class Partitioner(CustomPartitionerFn):
             min_cut_rematerialization_partition,
         )
 
-        from ferry._compile import cuts, moves
+        from ferry._compile import costs, cuts, moves
 
         def partition() -> cuts.Cut:
-            function = self._own or min_cut_rematerialization_partition
+            function = self.replaced or min_cut_rematerialization_partition
             return cuts.Cut(*function(gm, joint_inputs, **keywords), keywords["num_fwd_outputs"])
 
         active = scope.current()
-        if active is not None and active.target is not None and self._own is None:
-            cut = cuts.choose(gm, partition, active.target, active.repeats)
+        target = active.target if active else None
+        inputs = gm.graph.find_nodes(op="placeholder")
+        weights = [inputs[i] for i in keywords.get("static_lifetime_input_indices") or ()]
+        repeats = target.repeats(costs.size_of(weights)) if target else 1
+        if target is not None and self.replaced is None:
+            cut = cuts.choose(gm, partition, target, repeats)
         else:
             cut = partition()
         # The memory of a CUDA graph cannot leave.
         may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
-        if active is not None and may_move and _is_too_large(cut, active):
+        if active is not None and may_move and _is_too_large(cut, active, repeats):
             moves.insert(cut)
         return cut.forward, cut.backward
 
     def uuid(self) -> Any:
-        own = self._own.uuid() if self._own else ""
+        own = self.replaced.uuid() if self.replaced else ""
         active = scope.current()
         if own is None or active is None:
             return own
-        return own, get_hash_for_files(_SOURCES), repr(active.target), active.room(), active.repeats
+        return own, get_hash_for_files(_SOURCES), repr(active.target), active.room()
 
 
-def _is_too_large(cut: Cut, active: scope.Scope) -> bool:
+def _is_too_large(cut: Cut, active: scope.Scope, repeats: float) -> bool:
     """Whether what a graph saves may not fit all at once, as it must if it leaves at the end."""
     target, room = active.target, active.room()
     if target is None or target.working == "none":
         return cut.saved_bytes > room
     # A whole model needs the rest of the room for gradients, the loss and longer batches.
-    if active.repeats == 1:
+    if repeats < 2:
         return cut.saved_bytes > room / 4
     return cut.saved_bytes + (cut.working_bytes if target.working == "all" else 0) > room

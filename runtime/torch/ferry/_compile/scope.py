@@ -7,6 +7,7 @@ import functools
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -32,12 +33,20 @@ class Target:
         working: Which of backward's working tensors must fit in them too: all, those that it has
             beyond the usual because it recomputes more, or none, as under a budget.
         pinned: The limit on pinned memory.
+        blocks: How many the model has, such as a transformer's layers.
+        block_weights: The bytes of all their parameters.
     """
 
     room: int
     working: Working
     pinned: int
     compresses: bool
+    blocks: int
+    block_weights: int
+
+    def repeats(self, weights: int) -> float:
+        """How many graphs share the room, judging by one that has so many bytes of weights."""
+        return max(min(self.block_weights / max(weights, 1), self.blocks), 1)
 
 
 def run_uncompiled(function: _Function) -> _Function:
@@ -77,15 +86,13 @@ class Scope:
     Attributes:
         target: None if graphs keep PyTorch's own cut.
         hooks: The saved-tensor hooks that go on top of Ferry's, if any do.
-        repeats: How many graphs like the next one the pass runs.
     """
 
     def __init__(self, policy: _C.Policy, pack: object, target: Target | None) -> None:
-        self._policy, self.target, self.repeats = policy, target, 1
+        self._policy, self.target = policy, target
         self.hooks = (_marking_pack(target), _marking_unpack()) if target else None
         self._pack = self.hooks[0] if self.hooks else pack
         self._graphs = _graphs_compiled()
-        self._partitioner = torch._inductor.config.custom_partitioner_fn
 
     def room(self) -> int:
         """The bytes that saved tensors may take."""
@@ -98,6 +105,9 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+# Inductor's setting is the process's, so the last scope to close on any thread takes it back.
+_open: weakref.WeakSet[Scope] = weakref.WeakSet()
+_lock = threading.RLock()
 
 
 def current() -> Scope | None:
@@ -115,13 +125,22 @@ def begin(policy: _C.Policy, pack: object, target: Target | None) -> Scope | Non
 
     scope = Scope(policy, pack, target)
     _thread.scopes.append(scope)
-    torch._inductor.config.custom_partitioner_fn = Partitioner(scope._partitioner)
+    config: Any = torch._inductor.config
+    with _lock:
+        _open.add(scope)
+        if not isinstance(config.custom_partitioner_fn, Partitioner):
+            config.custom_partitioner_fn = Partitioner(config.custom_partitioner_fn)
     return scope
 
 
 def end(scope: Scope) -> None:
     """Closes it, and any that Ctrl-C has left open inside it."""
     del _thread.scopes[_thread.scopes.index(scope) :]
-    torch._inductor.config.custom_partitioner_fn = scope._partitioner
+    config: Any = torch._inductor.config
+    with _lock:
+        _open.discard(scope)
+        installed = config.custom_partitioner_fn
+        if not _open:
+            config.custom_partitioner_fn = getattr(installed, "replaced", installed)
     if _graphs_compiled() != scope._graphs:
         scope._policy.note_compilation()
