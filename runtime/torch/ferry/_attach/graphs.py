@@ -75,7 +75,7 @@ def _with_own_forward(base: Any) -> type:
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return base.forward(self, *arguments, **keywords)
 
-    def reduce(self: nn.Module, protocol: int) -> Any:
+    def reduce(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:
             return base.__reduce_ex__(self, protocol)
         return vars(copyreg)["_reconstructor"], (base, object, None), self.__getstate__()
@@ -89,7 +89,8 @@ def keep_hooks_out_of_graphs(model: nn.Module) -> None:
     """`torch.compile` traces the hooks of PyTorch's own modules, such as `nn.Sequential`."""
     if model._modules and type(model).__module__.startswith("torch.nn.modules."):
         restore_class(model)
-        model.__class__ = _with_own_forward(type(model))
+        base: Any = type(model)
+        model.__class__ = _with_own_forward(base)
 
 
 def restore_class(model: nn.Module) -> None:

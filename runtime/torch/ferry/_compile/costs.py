@@ -54,7 +54,7 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
+    return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 def storages(nodes: list[Node]) -> dict[StorageWeakRef, int]:

@@ -23,6 +23,7 @@ from ferry._compile.cuts import Cut
 
 _aten: Any = torch.ops.aten
 _ferry: Any = torch.ops.ferry
+_fallback: Any = lowering.fallback_handler
 _SAVE, _RESTORE, _PROTECT = _ferry.save.default, _ferry.restore.default, _ferry.protect.default
 # Smaller tensors are not worth two more calls.
 _LEAST_BYTES = 256 << 10
@@ -58,12 +59,12 @@ def _forbid_reuse() -> None:
 def _lower_save(tensor: Any, strides: list[Any]) -> Any:
     _forbid_reuse()
     tensor = ir.ExternKernel.require_exact_strides(tensor, strides)
-    return lowering.fallback_handler(_SAVE, add_to_fallback_set=False)(tensor, strides)
+    return _fallback(_SAVE, add_to_fallback_set=False)(tensor, strides)
 
 
 def _lower_restore(receipt: Any, after: Any) -> Any:
     _forbid_reuse()
-    return lowering.fallback_handler(_RESTORE, add_to_fallback_set=False)(receipt, after)
+    return _fallback(_RESTORE, add_to_fallback_set=False)(receipt, after)
 
 
 torch.library.register_fake(_SAVE, _receipt)

@@ -39,7 +39,8 @@ class Partitioner(CustomPartitionerFn):
 
         def partition() -> cuts.Cut:
             function = self.replaced or min_cut_rematerialization_partition
-            return cuts.Cut(*function(gm, joint_inputs, **keywords), keywords["num_fwd_outputs"])
+            forward, backward = function(gm, joint_inputs, **keywords)
+            return cuts.Cut(forward, backward, keywords["num_fwd_outputs"])
 
         active = scope.current()
         target = active.target if active else None
