@@ -3,7 +3,9 @@
 #include <ATen/core/TensorBase.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
@@ -106,6 +108,58 @@ void FinishSaving(Saver& saver, bool failed) {
   }
 }
 
+// A context that this thread is inside.
+struct Entered {
+  const Saver* saver;
+  bool is_marked;
+};
+thread_local std::vector<Entered> entered;
+
+// SavedTensors.__enter__ and __exit__. Each runs Python code only while its
+// hooks are off PyTorch's stack, so Ctrl-C cannot leave them there.
+py::object EnterSaving(py::object context) {
+  const py::object autograd = py::module_::import("torch._C._autograd");
+  const py::object push = autograd.attr("_push_saved_tensors_default_hooks");
+  const py::object marking = context.attr("_begin_graphs")();
+  auto& saver = context.attr("_saver").cast<Saver&>();
+  push(context.attr("pack_hook"), context.attr("unpack_hook"));
+  if (!marking.is_none()) push(*marking);
+  entered.push_back({&saver, !marking.is_none()});
+  {
+    const py::gil_scoped_release release;
+    saver.Begin();
+  }
+  return context;
+}
+
+void ExitSaving(const py::object& context, const py::args& exception) {
+  const py::object autograd = py::module_::import("torch._C._autograd");
+  const py::object pop = autograd.attr("_pop_saved_tensors_default_hooks");
+  auto& saver = context.attr("_saver").cast<Saver&>();
+  const auto latest = std::ranges::find(entered.rbegin(), entered.rend(),
+                                        &saver, &Entered::saver);
+  // What is on top says nothing: after an exception, a checkpoint's hooks stay
+  // there until its frame is freed, and it then pops whatever is left.
+  pop();
+  if (latest != entered.rend()) {
+    if (latest->is_marked) pop();
+    entered.erase(std::next(latest).base());
+  }
+  const auto end_graphs = [&] { context.attr("_end_graphs")(); };
+  try {
+    FinishSaving(saver, !exception.empty() && !exception[0].is_none());
+  } catch (...) {
+    end_graphs();
+    throw;
+  }
+  end_graphs();
+}
+
+py::object AsMethod(const py::cpp_function& function) {
+  return py::reinterpret_steal<py::object>(
+      PyInstanceMethod_New(function.ptr()));
+}
+
 py::tuple Counts(const Policy& policy) {
   FerrySavedCounts counts;
   {
@@ -177,10 +231,12 @@ void BindSavedTensors(py::module_& module) {
            [](std::shared_ptr<Saver> saver) {
              return MakePackHook({std::move(saver), nullptr});
            })
-      .def("begin", &Saver::Begin, py::call_guard<py::gil_scoped_release>())
+      .def("is_entered",
+           [](const Saver& saver) {
+             return std::ranges::count(entered, &saver, &Entered::saver) > 0;
+           })
       .def("set_name", &Saver::SetName)
-      .def("record", &Record)
-      .def("finish", &FinishSaving);
+      .def("record", &Record);
   py::class_<PackHook>(module, "Recording")
       .def("pack_hook", &MakePackHook)
       .def("finish", &FinishRecording);
@@ -189,6 +245,8 @@ void BindSavedTensors(py::module_& module) {
       .def("close", [](PlacementScope& scope) { scope.scope.reset(); });
   module.def("innermost_saver", &InnermostSaver);
   module.def("set_marking_unpack", &SetMarkingUnpack);
+  module.attr("enter_saving") = AsMethod(py::cpp_function(&EnterSaving));
+  module.attr("exit_saving") = AsMethod(py::cpp_function(&ExitSaving));
   module.attr("unpack_hook") = MakeUnpackHook();
 }
 

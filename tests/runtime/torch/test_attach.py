@@ -1,5 +1,6 @@
 """ferry.attach changes nothing about a model but the memory that its steps take."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -20,6 +21,7 @@ from helpers import (
     saved_stats,
     synchronize,
 )
+from mixed import interrupts
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -155,6 +157,23 @@ def test_training_goes_on_after_an_exception_in_forward(device, exception):
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     gc.collect()
     assert saved_stats(rt)["live_bytes"] == 0
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_ctrl_c_at_any_moment_leaves_no_hooks_behind(device, attached):
+    model, x = nn.Linear(8, 8).to(device), torch.ones(8, 8).to(device)
+    handle = ferry.attach(model if attached else nn.Linear(1, 1).to(device), **ZERO_BUDGET)
+
+    def forward():
+        with contextlib.nullcontext() if attached else handle.runtime.saved_tensors():
+            model(x)
+
+    for moment in range(interrupts.run(forward)[0]):
+        interrupts.run(forward, moment)
+        before = saved_stats(handle.runtime)["saves"]
+        forward()
+        assert saved_stats(handle.runtime)["saves"] > before
+        assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
 def test_step_covers_a_loss_outside_the_model(device):

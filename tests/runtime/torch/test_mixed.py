@@ -45,6 +45,7 @@ def run(program, device, with_ferry, least_limit=None):
         with deterministic(), torch.autograd.set_multithreading_enabled(program.backward_threads):
             trainer.run()
         assert not (found := races(device)), found[0]
+        assert not torch._C._autograd._top_saved_tensors_default_hooks(True), "hooks are left"
     except Exception as error:
         # A tight limit may be below what a program holds by itself. The refusal names a better one.
         named = re.search(r'least limit that would do is "(.*?)"', str(error))

@@ -33,9 +33,11 @@ def interrupted(call, moment):
         return trace
 
     grad_mode = torch.is_grad_enabled()
-    sys.settrace(trace)
     try:
-        call()
+        # PyTorch's own context managers may be cut short, and this one restores what they set.
+        with torch._C._EnableTorchFunction():
+            sys.settrace(trace)
+            call()
     except KeyboardInterrupt:
         return True
     finally:

@@ -155,8 +155,8 @@ class Attachment:
         if self._closed:
             raise Error("this attachment is closed; call ferry.attach again")
         opener = object()
-        self._enter(opener)
         try:
+            self._enter(opener)
             yield
         finally:
             self._leave(opener)
@@ -223,15 +223,21 @@ class Attachment:
         if autograd._saved_tensors_hooks_is_enabled() and not (
             autograd._top_saved_tensors_default_hooks(False)
         ):
-            self._thread.context = self._context.__enter__()
+            self._thread.context = self._context
+            self._thread.context.__enter__()
 
     def _leave(self, opener: object, *_: Any) -> None:
         thread = self._thread
         if thread.opener is not opener:
             return
-        context, thread.opener, thread.context = thread.context, None, None
-        if context is not None:
-            context.__exit__(*sys.exc_info())
+        # Wherever Ctrl-C cuts this or `_manage` short, the next call finishes it.
+        context = thread.context
+        try:
+            if context is not None and context._saver.is_entered():
+                context.__exit__(*sys.exc_info())
+        finally:
+            if context is None or not context._saver.is_entered():
+                thread.opener, thread.context = None, None
 
     def _start(self, device: torch.device) -> None:
         self._runtime = Runtime(self._config, device)

@@ -91,7 +91,7 @@ class Scope:
     def __init__(self, policy: _C.Policy, pack: object, target: Target | None) -> None:
         self._policy, self.target = policy, target
         self.hooks = (_marking_pack(target), _marking_unpack()) if target else None
-        self._pack = self.hooks[0] if self.hooks else pack
+        self._pack, self._top = pack, self.hooks[0] if self.hooks else pack
         self._graphs = _graphs_compiled()
 
     def room(self) -> int:
@@ -114,15 +114,18 @@ def current() -> Scope | None:
     """The scope whose hooks are innermost. Those of a checkpoint, say, hide it."""
     autograd: Any = torch._C._autograd
     hooks = _thread.scopes and autograd._top_saved_tensors_default_hooks(True)
-    return _thread.scopes[-1] if hooks and hooks[0] is _thread.scopes[-1]._pack else None
+    return _thread.scopes[-1] if hooks and hooks[0] is _thread.scopes[-1]._top else None
 
 
-def begin(policy: _C.Policy, pack: object, target: Target | None) -> Scope | None:
-    """Opens a scope for Ferry's hook `pack`, unless the process has not loaded the compiler."""
+def begin(policy: _C.Policy, pack: object, target: Target | None) -> tuple[object, object] | None:
+    """Opens a scope for Ferry's hook `pack`, if the compiler is loaded. Returns its `hooks`."""
     if "torch._inductor.config" not in sys.modules or "torch._dynamo" not in sys.modules:
         return None
     from ferry._compile.partitioner import Partitioner
 
+    autograd: Any = torch._C._autograd
+    if not autograd._top_saved_tensors_default_hooks(True):
+        _thread.scopes.clear()  # Ctrl-C has left them open.
     scope = Scope(policy, pack, target)
     _thread.scopes.append(scope)
     config: Any = torch._inductor.config
@@ -130,11 +133,14 @@ def begin(policy: _C.Policy, pack: object, target: Target | None) -> Scope | Non
         _open.add(scope)
         if not isinstance(config.custom_partitioner_fn, Partitioner):
             config.custom_partitioner_fn = Partitioner(config.custom_partitioner_fn)
-    return scope
+    return scope.hooks
 
 
-def end(scope: Scope) -> None:
-    """Closes it, and any that Ctrl-C has left open inside it."""
+def end(pack: object) -> None:
+    """Closes its latest scope, and any that Ctrl-C has left open inside that."""
+    scope = next((scope for scope in reversed(_thread.scopes) if scope._pack is pack), None)
+    if scope is None:
+        return
     del _thread.scopes[_thread.scopes.index(scope) :]
     config: Any = torch._inductor.config
     with _lock:

@@ -29,22 +29,14 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         self._target: compile_scope.Target | None = None
         super().__init__(self._saver.pack_hook(), _C.unpack_hook)
 
-    def __enter__(self) -> SavedTensors:  # type: ignore[override]
-        graphs = compile_scope.begin(self._policy, self.pack_hook, self._target)
-        self._saver.begin()
-        super().__enter__()
-        if graphs and graphs.hooks:
-            torch._C._autograd._push_saved_tensors_default_hooks(*graphs.hooks)
-        return self
+    __enter__ = _C.enter_saving
+    __exit__ = _C.exit_saving
 
-    def __exit__(self, *exception: object) -> None:
-        graphs = compile_scope.current()
-        if graphs and graphs.hooks:
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-        super().__exit__(*exception)
-        if graphs:
-            compile_scope.end(graphs)
-        self._saver.finish(any(exception[:1]))
+    def _begin_graphs(self) -> tuple[object, object] | None:
+        return compile_scope.begin(self._policy, self.pack_hook, self._target)
+
+    def _end_graphs(self) -> None:
+        compile_scope.end(self.pack_hook)
 
 
 def is_building_graphs(device_index: int) -> bool:
