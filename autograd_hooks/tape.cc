@@ -165,8 +165,9 @@ class Recorder {
     FERRY_RETURN_IF_ERROR(store_->scheduler_.Poll());
     store_->UpdateInterests();
     if (!replayable) return absl::OkStatus();
-    const OperationLog::Advice advice = learner.operations().Advise(
-        hash_, signature, learner.tracker().calls());
+    const OperationLog::Advice advice =
+        learner.operations().Advise(hash_, signature, learner.tracker().calls(),
+                                    store_->engine_->pinned_pool());
     // New code might write to the results of operations that were proven
     // without it. So those keep their bytes, unless they are being proven
     // again.
@@ -304,9 +305,9 @@ class Recorder {
 
   bool AreAtHand(const std::vector<Input>& inputs) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(store_->mutex_) {
-    const auto& stored = store_->stored_;
     return std::ranges::all_of(inputs, [&](const Input& input) {
-      return input.maker != nullptr || stored.contains(input.identity);
+      store_->mutex_.AssertHeld();
+      return input.maker != nullptr || store_->stored_.contains(input.identity);
     });
   }
 

@@ -90,7 +90,8 @@ uint32_t OperationLog::FindLike(uint64_t signature, uint32_t call) const {
 }
 
 OperationLog::Advice OperationLog::Advise(uint64_t site, uint64_t signature,
-                                          uint32_t call) {
+                                          uint32_t call,
+                                          const PinnedPool& pool) {
   if (roomy_) return {};
   const Sites::Site* known = sites_.Meet(site);
   if (known != nullptr && known->refuted) return {};
@@ -105,7 +106,10 @@ OperationLog::Advice OperationLog::Advise(uint64_t site, uint64_t signature,
   if (index == kNoIndex) {
     // See Note [Variations of a step].
     const bool is_new = known == nullptr || !known->proven_with_others;
-    if (is_new || met_stale_) {
+    const PinnedPool::Stats pinned = pool.stats();
+    const bool is_scarce = pinned.live_bytes > pinned.limit_bytes / 4 ||
+                           pinned.limit_bytes < graph_->saved_bytes / 4;
+    if (is_new || met_stale_ || is_scarce) {
       if (is_new) ProveAgainIfDue();
       advice.prove = sites_.NeedsProof(known, /*timed=*/true);
       departed_ = advice.departs = advice.unforeseen = true;

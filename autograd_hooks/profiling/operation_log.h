@@ -11,6 +11,7 @@
 #include "ferry/autograd_hooks/profiling/operation_graph.h"
 #include "ferry/autograd_hooks/profiling/sites.h"
 #include "ferry/autograd_hooks/profiling/step_tracker.h"
+#include "ferry/memory/pinned_pool.h"
 
 namespace ferry::internal {
 
@@ -28,7 +29,8 @@ namespace ferry::internal {
 // Attention pads its mask for some lengths, for example. The first step of such
 // a variation leaves the plan and proves all that it runs. Later ones follow
 // the plan: each operation takes the role of its like between the same two
-// saves, and stands by if it has none.
+// saves, and stands by if it has none. That may offload more than the plan
+// does, so they leave it once pinned memory becomes scarce.
 class OperationLog {
  public:
   enum class Role : uint8_t { kUnused, kPlanned, kStandby };
@@ -64,7 +66,8 @@ class OperationLog {
   uint32_t CountBlock(uint64_t hash) { return blocks_[hash]++; }
 
   // `call` is the number of the step's calls so far.
-  Advice Advise(uint64_t site, uint64_t signature, uint32_t call);
+  Advice Advise(uint64_t site, uint64_t signature, uint32_t call,
+                const PinnedPool& pool);
 
   // Whether the step has left its plan's operations, and so the plan.
   bool departed() const { return departed_; }
