@@ -103,7 +103,7 @@ void FinishSaving(Saver& saver, bool failed) {
     warning = saver.Finish(failed);
   }
   if (!warning.empty() &&
-      PyErr_WarnEx(PyExc_RuntimeWarning, warning.c_str(), 2) != 0) {
+      PyErr_WarnEx(PyExc_RuntimeWarning, warning.c_str(), 1) != 0) {
     throw py::error_already_set();
   }
 }
