@@ -238,7 +238,7 @@ def test_replays_are_proven_again_when_the_operations_change(device):
 
     check(rt, lambda: forward(False), [w])
     before = saved_stats(rt)["recomputed_bytes"]
-    check(rt, lambda: forward(True), [w])
+    check(rt, lambda: forward(True), [w], steps=3)
     assert 0 < before < saved_stats(rt)["recomputed_bytes"]
     assert saved_stats(rt)["not_recomputed"]
 
