@@ -223,8 +223,9 @@ def test_an_unseen_write_is_found_before_a_replay_is_relied_on(device, target):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the host cannot write to a GPU's memory")
 def test_replays_are_proven_again_when_the_operations_change(device):
     w = matrix(device, 2048)
-    # Only recompute can meet this budget, with so little pinned memory.
-    rt = automatic(device, "18MiB")
+    # Pinned memory takes three of the four tensors that have to leave, at most.
+    saved = {"device_budget": "18MiB", "recompute": "AUTO"}
+    rt = ferry.Runtime({"saved_tensors": saved, "pinned_pool": {"limit": "12500KiB"}}, device)
 
     def forward(changed):
         loss = 0
