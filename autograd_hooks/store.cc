@@ -61,7 +61,7 @@ absl::Status Store::EnterStep(Call& call, const StepProfile::Item* next) {
   return status;
 }
 
-inline absl::Status Store::BeginTiming(Call& call, size_t size) {
+absl::Status Store::BeginTiming(Call& call, size_t size) {
   call.metered = learner_.meter().measuring();
   if (!observer_.ShouldTime(size, call.stream)) return absl::OkStatus();
   call.timed_step = learner_.tracker().step();
@@ -125,7 +125,7 @@ bool Store::Fits(size_t size) {
   return !learner_.meter().enabled() || learner_.meter().Fits(size);
 }
 
-inline bool Store::IsManaged(const Source& source, Placement placement) const {
+bool Store::IsManaged(const Source& source, Placement placement) const {
   if (source.layout.numel() == 0 || placement == Placement::kExclude) {
     return false;
   }
@@ -144,8 +144,8 @@ SavedView& Store::NewView(const Source& source, SavedView::For purpose,
   return *owner.view_;
 }
 
-inline uint32_t Store::FindItem(const Identity& identity,
-                                const StepProfile::Item& item) {
+uint32_t Store::FindItem(const Identity& identity,
+                         const StepProfile::Item& item) {
   const auto [index, is_new] = learner_.tracker().FindOrAdd(identity, item);
   if (is_new) recomputer_.NoteItem(identity, index);
   return index;
@@ -268,10 +268,14 @@ absl::Status Store::SaveNew(Call& call, const SavedView& view,
       learner_.meter().Adopt(stored.size);
     }
   }
-  FERRY_RETURN_IF_ERROR(
-      scheduler_.Add(stored, learner_.AdviseCompression(stored)));
-  if (has_bytes && source.maker) AllowRecompute(stored, source.maker);
-  return absl::OkStatus();
+  // The scheduler has to know this first, or it would evict others to make room
+  // for bytes that are about to be dropped.
+  if (has_bytes && source.maker && TakeMaker(stored, source.maker)) {
+    (source.maker->stands_by ? stored.has_fallback : stored.recomputable) =
+        true;
+    return scheduler_.Add(stored, /*coded_capacity=*/0);
+  }
+  return scheduler_.Add(stored, learner_.AdviseCompression(stored));
 }
 
 absl::Status Store::SaveAgain(Call& call, const SavedView& view,
@@ -485,83 +489,6 @@ absl::Status Store::Settle(Stream& stream) {
     FERRY_RETURN_IF_ERROR(recomputer_.CollectChecks());
   }
   return EndCall(call);
-}
-
-absl::Status Store::Declare(StoredRecipe& recipe,
-                            absl::Span<const Savable> inputs) {
-  Call call(*recipe.stream);
-  {
-    const MutexLock lock(&mutex_);
-    const Scopes::Scope& scope = scopes_.Current();
-    const StepProfile::Item first =
-        inputs.empty() ? StepProfile::Item()
-                       : Source::Of(inputs.front()).AsItem(scope.placement);
-    FERRY_RETURN_IF_ERROR(EnterStep(call, &first));
-    std::vector<uint32_t> items;
-    size_t size = 0;
-    for (const Savable& savable : inputs) {
-      const Source input = Source::Of(savable);
-      if (!IsManaged(input, scope.placement)) continue;
-      const Identity& identity = input.identity;
-      items.push_back(FindItem(identity, input.AsItem(scope.placement)));
-      size += input.size;
-      const auto saved = stored_.find(identity);
-      const RecipeState* maker = saved != stored_.end()
-                                     ? saved->second->recipe.get()
-                                     : recomputer_.ActiveMaker(identity).get();
-      if (maker != nullptr && !maker->is_operation()) {
-        recipe.depth = std::max(recipe.depth, maker->depth + 1);
-      }
-    }
-    FERRY_RETURN_IF_ERROR(BeginTiming(call, size));
-    if (recomputer_.Declare(recipe, items)) {
-      auto item = items.begin();
-      for (const Savable& savable : inputs) {
-        const Source input = Source::Of(savable);
-        SavedView& view = NewView(input, SavedView::For::kFunction,
-                                  recipe.inputs.emplace_back());
-        if (IsManaged(input, scope.placement)) {
-          FERRY_RETURN_IF_ERROR(Save(call, view, input, *item++, scope));
-        } else {
-          view.HoldDirectly(input, call.stream);
-        }
-      }
-      recipe.active = true;
-    }
-  }
-  return EndCall(call);
-}
-
-absl::Status Store::Produces(const std::shared_ptr<StoredRecipe>& recipe,
-                             size_t index, Savable output) {
-  const Identity identity = Source::Of(output).identity;
-  FERRY_ASSIGN_OR_RETURN(
-      RecipeOutput described,
-      RecipeOutput::Describe(index, identity, *output.tensor,
-                             options_.verify_recompute && recipe->active,
-                             *engine_, *recipe->stream));
-  const MutexLock lock(&mutex_);
-  if (!stored_.contains(identity)) {
-    recomputer_.AddOutput(recipe, std::move(described));
-  }
-  return absl::OkStatus();
-}
-
-void Store::Forget(const StoredRecipe& recipe) {
-  if (device_.InForkedChild()) return;
-  const MutexLock lock(&mutex_);
-  recomputer_.Forget(recipe);
-}
-
-absl::Status Store::CheckRecomputed() {
-  FenceSet outstanding;
-  {
-    const MutexLock lock(&mutex_);
-    outstanding = recomputer_.checks().Outstanding();
-  }
-  FERRY_RETURN_IF_ERROR(outstanding.Synchronize());
-  const MutexLock lock(&mutex_);
-  return recomputer_.CollectChecks();
 }
 
 uint64_t Store::OpenScope(absl::string_view tag, Placement placement) {

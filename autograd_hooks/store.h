@@ -128,7 +128,12 @@ class Store : public std::enable_shared_from_this<Store> {
   // The operation that can make a storage again for backward, or null.
   std::shared_ptr<StoredRecipe> MakerOf(const Identity& identity)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AllowRecompute(Stored& stored, std::shared_ptr<StoredRecipe> maker)
+  // Makes `maker` the entry's recipe, if it may have one. AllowRecompute also
+  // tells the scheduler.
+  bool TakeMaker(Stored& stored,
+                 const std::shared_ptr<StoredRecipe>& maker) const;
+  void AllowRecompute(Stored& stored,
+                      const std::shared_ptr<StoredRecipe>& maker)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // With `wait`, it blocks for a proof that the device has yet to reach.
   bool MayRecompute(const Stored& stored, bool wait)

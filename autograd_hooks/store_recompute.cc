@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "ferry/autograd_hooks/lineage.h"
 #include "ferry/autograd_hooks/planning/replay_order.h"
 #include "ferry/autograd_hooks/store.h"
@@ -32,22 +33,105 @@ Layout BytesLayout(size_t size) {
 
 }  // namespace
 
+absl::Status Store::Declare(StoredRecipe& recipe,
+                            absl::Span<const Savable> inputs) {
+  Call call(*recipe.stream);
+  {
+    const MutexLock lock(&mutex_);
+    const Scopes::Scope& scope = scopes_.Current();
+    const StepProfile::Item first =
+        inputs.empty() ? StepProfile::Item()
+                       : Source::Of(inputs.front()).AsItem(scope.placement);
+    FERRY_RETURN_IF_ERROR(EnterStep(call, &first));
+    std::vector<uint32_t> items;
+    size_t size = 0;
+    for (const Savable& savable : inputs) {
+      const Source input = Source::Of(savable);
+      if (!IsManaged(input, scope.placement)) continue;
+      const Identity& identity = input.identity;
+      items.push_back(FindItem(identity, input.AsItem(scope.placement)));
+      size += input.size;
+      const auto saved = stored_.find(identity);
+      const RecipeState* maker = saved != stored_.end()
+                                     ? saved->second->recipe.get()
+                                     : recomputer_.ActiveMaker(identity).get();
+      if (maker != nullptr && !maker->is_operation()) {
+        recipe.depth = std::max(recipe.depth, maker->depth + 1);
+      }
+    }
+    FERRY_RETURN_IF_ERROR(BeginTiming(call, size));
+    if (recomputer_.Declare(recipe, items)) {
+      auto item = items.begin();
+      for (const Savable& savable : inputs) {
+        const Source input = Source::Of(savable);
+        SavedView& view = NewView(input, SavedView::For::kFunction,
+                                  recipe.inputs.emplace_back());
+        if (IsManaged(input, scope.placement)) {
+          FERRY_RETURN_IF_ERROR(Save(call, view, input, *item++, scope));
+        } else {
+          view.HoldDirectly(input, call.stream);
+        }
+      }
+      recipe.active = true;
+    }
+  }
+  return EndCall(call);
+}
+
+absl::Status Store::Produces(const std::shared_ptr<StoredRecipe>& recipe,
+                             size_t index, Savable output) {
+  const Identity identity = Source::Of(output).identity;
+  FERRY_ASSIGN_OR_RETURN(
+      RecipeOutput described,
+      RecipeOutput::Describe(index, identity, *output.tensor,
+                             options_.verify_recompute && recipe->active,
+                             *engine_, *recipe->stream));
+  const MutexLock lock(&mutex_);
+  if (!stored_.contains(identity)) {
+    recomputer_.AddOutput(recipe, std::move(described));
+  }
+  return absl::OkStatus();
+}
+
+void Store::Forget(const StoredRecipe& recipe) {
+  if (device_.InForkedChild()) return;
+  const MutexLock lock(&mutex_);
+  recomputer_.Forget(recipe);
+}
+
+absl::Status Store::CheckRecomputed() {
+  FenceSet outstanding;
+  {
+    const MutexLock lock(&mutex_);
+    outstanding = recomputer_.checks().Outstanding();
+  }
+  FERRY_RETURN_IF_ERROR(outstanding.Synchronize());
+  const MutexLock lock(&mutex_);
+  return recomputer_.CollectChecks();
+}
+
 std::shared_ptr<StoredRecipe> Store::MakerOf(const Identity& identity) {
   const auto found = lineage_.values.find(identity);
   if (found == lineage_.values.end()) return nullptr;
   return lineage_.MakerFor(found->second, learner_.operations().recording());
 }
 
-void Store::AllowRecompute(Stored& stored,
-                           std::shared_ptr<StoredRecipe> maker) {
+bool Store::TakeMaker(Stored& stored,
+                      const std::shared_ptr<StoredRecipe>& maker) const {
   if (stored.recipe != nullptr || !stored.unfinished ||
       stored.placement != Placement::kAuto || stored.size < options_.min_size) {
-    return;
+    return false;
   }
   stored.views = {};
   if (maker->checked) stored.views.Add(BytesLayout(stored.size), 0);
+  stored.recipe = maker;
+  return true;
+}
+
+void Store::AllowRecompute(Stored& stored,
+                           const std::shared_ptr<StoredRecipe>& maker) {
+  if (!TakeMaker(stored, maker)) return;
   scheduler_.AllowRecompute(stored, /*certain=*/!maker->stands_by);
-  stored.recipe = std::move(maker);
 }
 
 bool Store::MayRecompute(const Stored& stored, bool wait) {

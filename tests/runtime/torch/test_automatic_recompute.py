@@ -223,9 +223,7 @@ def test_an_unseen_write_is_found_before_a_replay_is_relied_on(device, target):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the host cannot write to a GPU's memory")
 def test_replays_are_proven_again_when_the_operations_change(device):
     w = matrix(device, 2048)
-    # Pinned memory takes three of the four tensors that have to leave, at most.
-    saved = {"device_budget": "18MiB", "recompute": "AUTO"}
-    rt = ferry.Runtime({"saved_tensors": saved, "pinned_pool": {"limit": "12500KiB"}}, device)
+    rt = automatic(device, "18MiB")
 
     def forward(changed):
         loss = 0
@@ -239,7 +237,7 @@ def test_replays_are_proven_again_when_the_operations_change(device):
 
     check(rt, lambda: forward(False), [w])
     before = saved_stats(rt)["recomputed_bytes"]
-    check(rt, lambda: forward(True), [w], steps=3)
+    check(rt, lambda: forward(True), [w])
     assert 0 < before < saved_stats(rt)["recomputed_bytes"]
     assert saved_stats(rt)["not_recomputed"]
 
