@@ -19,6 +19,7 @@
 #include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/base/trace_sink.h"
+#include "ferry/memory/device/graph_capture.h"
 #include "ferry/memory/free_list.h"
 #include "ferry/memory/host_limits.h"
 #include "ferry/memory/slab.h"
@@ -247,8 +248,9 @@ struct PinnedPool::State {
                      " are in use; raise pinned_pool.limit"));
   }
 
-  absl::Status CheckRequest(size_t size) const {
+  absl::Status BeginRequest(size_t size) const ABSL_LOCKS_EXCLUDED(mutex) {
     FERRY_RETURN_IF_ERROR(device->health());
+    internal::ReleaseWhatGraphsKept();
     if (size <= kMaxBytes) return absl::OkStatus();
     return absl::InvalidArgumentError(absl::StrCat(
         "a pinned allocation of ", size, " bytes exceeds the limit of 1 PiB"));
@@ -334,7 +336,7 @@ Storage PinnedPool::Lend(Extent extent, size_t size) {
 absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateWhole(
     size_t size, Request request) {
   State& state = *state_;
-  FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
+  FERRY_RETURN_IF_ERROR(state.BeginRequest(size));
   if (size == 0) {
     return Scattered{{Storage(nullptr, 0, MemorySpace::kPinned, &device(),
                               nullptr, nullptr)},
@@ -384,7 +386,7 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::TryAllocateForStreams(
 absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
     size_t size) {
   State& state = *state_;
-  FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
+  FERRY_RETURN_IF_ERROR(state.BeginRequest(size));
   const size_t padded = RoundUp(size, kAlignment);
   for (State::SlowStep step;; state.Run(step)) {
     const MutexLock lock(&state.mutex);
@@ -413,7 +415,7 @@ absl::StatusOr<PinnedPool::Scattered> PinnedPool::AllocateScattered(
 
 absl::Status PinnedPool::KeepFree(size_t size) {
   State& state = *state_;
-  FERRY_RETURN_IF_ERROR(state.CheckRequest(size));
+  FERRY_RETURN_IF_ERROR(state.BeginRequest(size));
   for (State::SlowStep step;; state.Run(step)) {
     const MutexLock lock(&state.mutex);
     FERRY_RETURN_IF_ERROR(state.Finish(step));
@@ -431,6 +433,7 @@ absl::Status PinnedPool::KeepFree(size_t size) {
 absl::Status PinnedPool::Trim() {
   FERRY_RETURN_IF_ERROR(device().health());
   device().RunDeferred();
+  internal::ReleaseWhatGraphsKept();
   State::SlowStep step;
   {
     const MutexLock lock(&state_->mutex);

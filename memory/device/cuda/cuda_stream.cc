@@ -134,7 +134,7 @@ cudaStream_t CudaStream::TakeLasting(int ordinal, int priority) {
 CudaStream::CudaStream(std::shared_ptr<Device> device, CudaEventPools& events,
                        cudaStream_t handle, std::optional<Origin> origin,
                        bool may_be_captured)
-    : Stream(std::move(device)),
+    : CapturableStream(std::move(device)),
       events_(events),
       handle_(handle),
       ordinal_(this->device().ordinal()),

@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -18,6 +19,7 @@
 #include "ferry/memory/base/mutex.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/device.h"
+#include "ferry/memory/device/graph_capture.h"
 
 namespace ferry::internal {
 
@@ -27,7 +29,7 @@ using CudaEventPools = std::array<EventPool, 2>;
 // Destroys the idle events. The device is current.
 void DestroyEvents(CudaEventPools& pools);
 
-class CudaStream final : public Stream {
+class CudaStream final : public CapturableStream {
  public:
   // What an owned handle was created for.
   struct Origin {
@@ -66,6 +68,10 @@ class CudaStream final : public Stream {
                                 absl::Span<const Access> accesses,
                                 std::function<void()> body) override;
   absl::StatusOr<bool> IsCapturing() const override;
+  absl::StatusOr<uint64_t> CaptureId() const override;
+  absl::StatusOr<GraphNode> CopyBeside(absl::Span<const RawCopy> copies,
+                                       GraphNode after) override;
+  absl::Status KeepForGraph(std::shared_ptr<const void> kept) override;
 
  private:
   // An event of another stream that this one has been told to wait for.
@@ -73,6 +79,16 @@ class CudaStream final : public Stream {
     uint64_t stream_id = 0;
     uint64_t sequence = 0;
   };
+
+  // The graph that is being captured, and the nodes that the next one follows.
+  struct Frontier {
+    cudaGraph_t graph = nullptr;
+    std::vector<cudaGraphNode_t> nodes;
+  };
+
+  absl::StatusOr<Frontier> GetFrontier() const;
+  absl::Status SetFrontier(Frontier frontier) const;
+  absl::Status Join(GraphNode node) override;
 
   absl::Status WaitForEvent(Event& event) override;
   absl::StatusOr<Fence> MakeFence(bool timed);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -171,6 +172,33 @@ absl::Status Machine::Submit(Lane& lane, Work&& work) {
         {.epoch = epoch, .name = work.name, .write = touch.write});
   }
   return absl::OkStatus();
+}
+
+absl::Status Machine::Replay(Lane& lane, std::vector<Work>& graph) {
+  std::map<size_t, Mark> ends;  // Of the work on branches, by position.
+  absl::Status status;
+  for (size_t i = 0; i < graph.size() && status.ok(); ++i) {
+    Work& work = graph[i];
+    const size_t branch = work.branch;
+    if (std::ranges::any_of(work.touches, [](const Touch& touch) {
+          return touch.region->freed_at != 0;
+        })) {
+      status =
+          Report(absl::StrCat("use after free: \"", *work.name,
+                              "\" is replayed after its memory was released"));
+      break;
+    }
+    while (lane.branches.size() < branch) {
+      lane.branches.push_back(&AddLane("a branch of a graph"));
+    }
+    Lane& on = branch == 0 ? lane : *lane.branches[branch - 1];
+    if (branch != 0) Wait(on, Record(lane));
+    if (work.after) Wait(on, ends.at(*work.after));
+    status = Submit(on, std::move(work));
+    if (branch != 0) ends.emplace(i, Record(on));
+  }
+  for (const auto& [position, end] : ends) Wait(lane, end);
+  return status;
 }
 
 void Machine::AdvanceTime(Lane& lane, const Work& work) {

@@ -37,6 +37,10 @@ struct Work {
   std::optional<int64_t> nanos;  // Unset: it follows from the bytes.
   std::function<void()> body;
   bool run_by_caller = false;  // See SimStream::BeginKernel.
+  // In a graph: its branch, of which 0 is the stream's own, and the position of
+  // one more piece of work that it follows.
+  size_t branch = 0;
+  std::optional<size_t> after;
 };
 
 // A moment in a lane, with all that must have happened by then.
@@ -54,6 +58,9 @@ struct Lane {
   int64_t time = 0;
   uint64_t capture = 0;  // Above zero while capturing.
   std::vector<Work> captured;
+  std::vector<size_t> branch_ends;  // In `captured`, from branch 1 on.
+  std::vector<std::shared_ptr<const void>> kept_for_graph;
+  std::vector<Lane*> branches;  // Where replays on this lane run theirs.
   std::vector<std::shared_ptr<Region>> freed_during_capture;
 };
 
@@ -85,6 +92,10 @@ class Machine {
   // Checks the work for races and queues it, or adds it to the lane's capture.
   // It leaves `work` alone if it fails.
   absl::Status Submit(Lane& lane, Work&& work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+
+  // Submits the work of a graph, with each branch on a lane of its own.
+  absl::Status Replay(Lane& lane, std::vector<Work>& graph)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   absl::Status CheckHostAccess(const Work& work)

@@ -18,6 +18,7 @@
 #include "absl/strings/string_view.h"
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/mutex.h"
+#include "ferry/memory/base/process.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/backend.h"
 #include "ferry/memory/device/device.h"
@@ -29,8 +30,15 @@
 namespace ferry {
 
 struct SimGraph {
-  const Device* device;
+  // CUDA too lets go of what a graph keeps only after its last replay.
+  ~SimGraph() {
+    if (!kept.empty()) device->Fail(replays.Synchronize());
+  }
+
+  Device* device = nullptr;
+  std::vector<std::shared_ptr<const void>> kept;
   std::vector<internal::sim::Work> work;
+  mutable FenceSet replays;  // Under the machine's mutex, if it keeps anything.
 };
 
 namespace {
@@ -298,7 +306,7 @@ class Simulator final : public SimDevice {
   absl::Status BeginCapture(Stream& stream) override {
     FERRY_RETURN_IF_ERROR(stream.RefuseCapture("another capture"));
     const Machine::Lock lock(machine_);
-    LaneOf(stream).capture = ++captures_;
+    LaneOf(stream).capture = NextUniqueId();
     return absl::OkStatus();
   }
 
@@ -312,6 +320,8 @@ class Simulator final : public SimDevice {
       return absl::FailedPreconditionError("the stream is not being captured");
     }
     graph->work.swap(lane.captured);
+    graph->kept.swap(lane.kept_for_graph);
+    lane.branch_ends.clear();
     absl::Status status = health();
     for (const auto& region : std::exchange(lane.freed_during_capture, {})) {
       status.Update(FreeNow(region, lane));
@@ -324,19 +334,22 @@ class Simulator final : public SimDevice {
     if (graph.device != this) {
       return absl::InvalidArgumentError("the graph is another device's");
     }
+    if (!graph.kept.empty()) {
+      FERRY_RETURN_IF_ERROR(
+          stream.RefuseCapture("a graph with Ferry's copies"));
+    }
     FERRY_RETURN_IF_ERROR(machine_.BeginCall("SimDevice::Replay"));
     std::vector<Work> copies = graph.work;
-    const Machine::Lock lock(machine_);
-    for (Work& work : copies) {
-      for (const internal::sim::Touch& touch : work.touches) {
-        if (touch.region->freed_at == 0) continue;
-        return machine_.Report(
-            absl::StrCat("use after free: \"", *work.name,
-                         "\" is replayed after its memory was released"));
-      }
-      FERRY_RETURN_IF_ERROR(machine_.Submit(LaneOf(stream), std::move(work)));
+    absl::Status status;
+    {
+      const Machine::Lock lock(machine_);
+      status = machine_.Replay(LaneOf(stream), copies);
     }
-    return absl::OkStatus();
+    if (graph.kept.empty()) return status;
+    FERRY_ASSIGN_OR_RETURN(const Fence done, stream.Record());
+    const Machine::Lock lock(machine_);
+    graph.replays.Add(done);
+    return status;
   }
 
   void FailAllocation(uint64_t n) override {
@@ -403,7 +416,6 @@ class Simulator final : public SimDevice {
   std::vector<Lane*> created_ ABSL_GUARDED_BY(machine_.mutex);
   std::map<const Lane*, std::weak_ptr<Stream>> last_stream_
       ABSL_GUARDED_BY(machine_.mutex);
-  uint64_t captures_ ABSL_GUARDED_BY(machine_.mutex) = 0;
 };
 
 }  // namespace

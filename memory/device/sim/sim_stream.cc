@@ -63,6 +63,10 @@ class SimEvent final : public Event {
   bool timed_;
 };
 
+absl::Status NotCapturing() {
+  return absl::FailedPreconditionError("the stream is not being captured");
+}
+
 // Whether one of the accesses writes bytes that another touches.
 bool Collide(std::vector<Access> accesses) {
   std::ranges::sort(accesses, std::less<>(), &Access::data);
@@ -113,7 +117,7 @@ void AddRuns(const StridedCopy& copy, bool write, std::vector<Access>& out) {
 
 SimStream::SimStream(std::shared_ptr<Device> device, Machine& machine,
                      Lane& lane, void* handle)
-    : Stream(std::move(device)),
+    : CapturableStream(std::move(device)),
       machine_(machine),
       lane_(lane),
       handle_(handle) {}
@@ -221,9 +225,45 @@ absl::Status SimStream::NoteAccess(absl::string_view name,
 }
 
 absl::StatusOr<bool> SimStream::IsCapturing() const {
+  FERRY_ASSIGN_OR_RETURN(const uint64_t capture, CaptureId());
+  return capture != 0;
+}
+
+absl::StatusOr<uint64_t> SimStream::CaptureId() const {
   FERRY_RETURN_IF_ERROR(device().health());
   const Machine::Lock lock(machine_);
-  return lane_.capture != 0;
+  return lane_.capture;
+}
+
+absl::StatusOr<GraphNode> SimStream::CopyBeside(
+    absl::Span<const RawCopy> copies, GraphNode after) {
+  FERRY_ASSIGN_OR_RETURN(const uint64_t capture, CaptureId());
+  if (capture == 0) return NotCapturing();
+  FERRY_RETURN_IF_ERROR(CopyAll(Work::Kind::kEngineCopy, "copy", copies));
+  const Machine::Lock lock(machine_);
+  const size_t position = lane_.captured.size() - 1;
+  Work& work = lane_.captured.back();
+  if (after.capture == capture) work.after = after.handle;
+  // Sharing a branch with any other work would add an order that is not there.
+  auto end = std::ranges::find(lane_.branch_ends, work.after);
+  if (end == lane_.branch_ends.end()) end = lane_.branch_ends.emplace(end);
+  *end = position;
+  work.branch = 1 + (end - lane_.branch_ends.begin());
+  return GraphNode{capture, position};
+}
+
+absl::Status SimStream::Join(GraphNode node) {
+  FERRY_RETURN_IF_ERROR(machine_.BeginCall("Stream::WaitFor"));
+  const Machine::Lock lock(machine_);
+  return machine_.Submit(lane_, {.after = node.handle});
+}
+
+absl::Status SimStream::KeepForGraph(std::shared_ptr<const void> kept) {
+  FERRY_RETURN_IF_ERROR(machine_.BeginCall("keeping memory for a graph"));
+  const Machine::Lock lock(machine_);
+  if (lane_.capture == 0) return NotCapturing();
+  lane_.kept_for_graph.push_back(std::move(kept));
+  return absl::OkStatus();
 }
 
 }  // namespace ferry::internal::sim

@@ -11,12 +11,13 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "ferry/memory/device/device.h"
+#include "ferry/memory/device/graph_capture.h"
 #include "ferry/memory/device/sim/machine.h"
 
 namespace ferry::internal::sim {
 
 // The lane and its work belong to the machine, and outlive the stream.
-class SimStream final : public Stream {
+class SimStream final : public CapturableStream {
  public:
   SimStream(std::shared_ptr<Device> device, Machine& machine, Lane& lane,
             void* handle);
@@ -36,6 +37,10 @@ class SimStream final : public Stream {
   absl::Status NoteAccess(absl::string_view name,
                           const Access& access) override;
   absl::StatusOr<bool> IsCapturing() const override;
+  absl::StatusOr<uint64_t> CaptureId() const override;
+  absl::StatusOr<GraphNode> CopyBeside(absl::Span<const RawCopy> copies,
+                                       GraphNode after) override;
+  absl::Status KeepForGraph(std::shared_ptr<const void> kept) override;
 
   // Queues a kernel whose body the caller runs as soon as this returns. The
   // accesses then hold the bytes that the kernel would find, though the host
@@ -44,6 +49,7 @@ class SimStream final : public Stream {
                            absl::Span<const Access> accesses);
 
  private:
+  absl::Status Join(GraphNode node) override;
   absl::Status WaitForEvent(Event& event) override;
   absl::StatusOr<Fence> MakeFence(bool timed);
   absl::Status CopyAll(Work::Kind kind, absl::string_view name,
