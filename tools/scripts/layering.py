@@ -37,7 +37,7 @@ INNER_ROWS = {
         ["planning"],
         ["profiling"],
         ["recompute"],
-        ["offload"],
+        ["arena", "offload"],
     ],
     "loader": [
         ["batch", "batch_plan", "batch_schema", "token_fields", "token_format"],
