@@ -109,6 +109,23 @@ std::string Reporter::Warning(const Scheduler::Shortfall& worst,
       "Let go of them, or compile each block by itself, without CUDA graphs.");
 }
 
+std::string Reporter::CaptureWarning() {
+  if (capture_ == Capture::kFine || std::exchange(warned_of_capture_, true)) {
+    return "";
+  }
+  if (capture_ == Capture::kUnmanaged) {
+    return "what this CUDA graph saves for backward stays on the device, "
+           "whatever "
+           "the memory limit or budget, because Ferry has no plan for it. Run "
+           "three steps under Ferry first, and capture a whole step.";
+  }
+  return "the step in this CUDA graph differs from the steps before it, so it "
+         "offloads with no plan and its replays will be slow. Make it run the "
+         "same operations as its warm-up. The models of transformers, for "
+         "example, build an attention mask only under capture, unless they are "
+         "given one with four dimensions.";
+}
+
 void Reporter::SendLevels() {
   const auto trace_if_changed = [&](const char* name, auto level) {
     if (ledger_.*level != traced_.*level)

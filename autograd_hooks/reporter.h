@@ -46,6 +46,11 @@ class Reporter {
   // Says so, once, if a step has gone over the memory limit.
   std::string Warning(const MemoryMeter& meter);
 
+  // Says so, once, if a CUDA graph has been captured with no plan.
+  enum class Capture : uint8_t { kFine, kUnmanaged, kUnplanned };
+  void NoteCapture(Capture capture) { capture_ = capture; }
+  std::string CaptureWarning();
+
  private:
   void SendLevels();
 
@@ -55,6 +60,8 @@ class Reporter {
   Scheduler::Ledger traced_;
   uint64_t managed_saves_ = 0;
   bool warned_ = false;
+  Capture capture_ = Capture::kFine;
+  bool warned_of_capture_ = false;
 };
 
 }  // namespace ferry::internal

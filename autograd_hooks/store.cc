@@ -160,8 +160,12 @@ absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
     const MutexLock lock(&mutex_);
     SavedView& view = NewView(source, SavedView::For::kBackward, saved);
     const Scopes::Scope& scope = scopes_.Current();
-    if (!IsManaged(source, scope.placement) ||
-        (capturing && source.may_change)) {
+    FERRY_RETURN_IF_ERROR(FollowCapture(call));
+    const bool managed = IsManaged(source, scope.placement);
+    if (!managed || (capturing && source.may_change && GraphOf(call) == 0)) {
+      if (managed && learner_.is_bounded() && !learner_.frozen()) {
+        reporter_.NoteCapture(Reporter::Capture::kUnmanaged);
+      }
       view.HoldDirectly(source, stream);
       const bool resident = resident_.contains(view.direct.id());
       (resident ? counts_.resident : counts_.passed_through).Add();
@@ -184,8 +188,7 @@ absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
       UpdateInterests();
     }
     FERRY_RETURN_IF_ERROR(Save(call, view, source, view.item, scope));
-    // Each replay of the graph writes these bytes anew, at the same address.
-    if (capturing) scheduler_.Place(*view.stored, Placement::kKeep);
+    if (capturing) AfterCapturedSave(*view.stored);
     if (call.metered) NoteHolds(source.identity);
     reporter_.CountSave();
   }
@@ -234,6 +237,7 @@ absl::Status Store::SaveNew(Call& call, const SavedView& view,
   Stored& stored = *view.stored;
   const bool has_bytes = source.storage != nullptr || source.loan != nullptr;
   stored.is_intermediate = view.purpose == SavedView::For::kOperation;
+  stored.capture = GraphOf(call);
   stored.size = source.size;
   stored.dtype = source.layout.dtype();
   if (has_bytes) {
@@ -354,6 +358,9 @@ absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
   {
     const MutexLock lock(&mutex_);
     mover_.Bind(call);
+    if (capture_.id != 0 || stored.capture != 0) {
+      FERRY_RETURN_IF_ERROR(BeforeCapturedUse(call, stored));
+    }
     FERRY_RETURN_IF_ERROR(RecordUse(call, view));
     missing = stored.recomputable && stored.device == Form::kNone;
     ++stored.busy;
@@ -480,6 +487,7 @@ absl::Status Store::Settle(Stream& stream) {
   {
     const MutexLock lock(&mutex_);
     mover_.Bind(call);
+    if (capture_.id != 0) FERRY_RETURN_IF_ERROR(FollowCapture(call));
     if (SchedulesFetches(options_)) FERRY_RETURN_IF_ERROR(BeginAside(call));
     FERRY_RETURN_IF_ERROR(EndLineage(call));
     FERRY_RETURN_IF_ERROR(scheduler_.Settle());
@@ -557,6 +565,10 @@ void Store::ResetPeaks() {
 std::string Store::TakeWarning() {
   const MutexLock lock(&mutex_);
   const Scheduler::Shortfall worst = scheduler_.TakeShortfall();
+  if (std::string about_graph = reporter_.CaptureWarning();
+      !about_graph.empty()) {
+    return about_graph;
+  }
   return learner_.meter().enabled() && options_.device_budget == kUnlimited
              ? reporter_.Warning(learner_.meter())
              : reporter_.Warning(worst, options_.device_budget);

@@ -89,6 +89,30 @@ class Store : public std::enable_shared_from_this<Store> {
     std::vector<std::shared_ptr<StoredRecipe>> recipes;
   };
 
+  // The CUDA graph capture that the latest call was in. See Note [A frozen
+  // plan].
+  struct Capture {
+    uint64_t id = 0;
+    // Where the graph's moves go. Null if it may have none.
+    const Stream* stream = nullptr;
+    uint64_t offloads_before = 0;
+  };
+
+  // Keeps `capture_` up to date. It asks CUDA if `call` may be capturing.
+  absl::Status FollowCapture(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!call.may_be_capturing && capture_.id == 0) return absl::OkStatus();
+    return CheckCapture(call);
+  }
+  absl::Status CheckCapture(Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The capture whose graph moves what `call` saves, or 0.
+  uint64_t GraphOf(const Call& call) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return &call.stream == capture_.stream ? capture_.id : 0;
+  }
+  void AfterCapturedSave(Stored& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status BeforeCapturedUse(Call& call, const Stored& stored)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   absl::Status EnterStep(Call& call, const StepProfile::Item* next)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -192,6 +216,7 @@ class Store : public std::enable_shared_from_this<Store> {
   Reporter reporter_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<Identity, Stored*> stored_ ABSL_GUARDED_BY(mutex_);
   std::vector<Identity> maybe_held_ ABSL_GUARDED_BY(mutex_);
+  Capture capture_ ABSL_GUARDED_BY(mutex_);
   Lineage lineage_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint64_t> resident_ ABSL_GUARDED_BY(mutex_);
   Recycler<Stored> entries_ ABSL_GUARDED_BY(mutex_);

@@ -39,6 +39,12 @@ absl::Status Store::Declare(StoredRecipe& recipe,
   {
     const MutexLock lock(&mutex_);
     const Scopes::Scope& scope = scopes_.Current();
+    FERRY_RETURN_IF_ERROR(FollowCapture(call));
+    // Pack will hold the results as they are.
+    if (call.may_be_capturing && GraphOf(call) == 0 &&
+        std::ranges::any_of(inputs, &Savable::may_change)) {
+      return absl::OkStatus();
+    }
     const StepProfile::Item first =
         inputs.empty() ? StepProfile::Item()
                        : Source::Of(inputs.front()).AsItem(scope.placement);
@@ -222,6 +228,7 @@ absl::Status Store::DetachReaders(Call& call, Stored& stored,
   Stored& twin = *(stored_[old] = &entries_.New());
   twin.identity = old;
   twin.item = item;
+  twin.capture = stored.capture;
   twin.is_intermediate = true;
   twin.size = twin.span_size = stored.size;
   twin.dtype = stored.dtype;

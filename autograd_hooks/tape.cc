@@ -63,11 +63,12 @@ class Recorder {
                                  Stream& stream) {
     begun_ = {};
     FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
-    if (capturing) return 0;
     Call call(stream);
-    call.may_be_capturing = false;
+    call.may_be_capturing = capturing;
     {
       const MutexLock lock(&store_->mutex_);
+      FERRY_RETURN_IF_ERROR(store_->FollowCapture(call));
+      if (capturing && store_->GraphOf(call) == 0) return 0;
       FERRY_RETURN_IF_ERROR(Advance(call, signature, replayable));
     }
     FERRY_RETURN_IF_ERROR(store_->EndCall(call));
@@ -88,7 +89,6 @@ class Recorder {
 
   absl::Status Report(Operation operation, Stream& stream) {
     Call call(stream);
-    call.may_be_capturing = false;
     // This outlives the lock, as it may come to be the recipe's only holder.
     const auto recipe = std::make_shared<StoredRecipe>();
     recipe->function = std::move(operation.function);
@@ -100,6 +100,7 @@ class Recorder {
           begun.block != store_->lineage_.block) {
         return absl::OkStatus();
       }
+      call.may_be_capturing = store_->learner_.frozen();
       FERRY_RETURN_IF_ERROR(store_->BeginAside(call));
       FERRY_RETURN_IF_ERROR(Record(call, begun, operation, recipe));
       if (begun.advice.prove && (!operation.in_place || begun.old_bytes)) {

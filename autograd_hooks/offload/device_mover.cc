@@ -41,6 +41,13 @@ bool IsFirstLaunch(bool encodes, DType dtype) {
   return !launched[encodes ? 1 : 0][static_cast<size_t>(dtype)].exchange(true);
 }
 
+absl::Status ExplainIfFull(absl::Status pinning) {
+  if (!absl::IsResourceExhausted(pinning)) return pinning;
+  return absl::ResourceExhaustedError(
+      absl::StrCat("a saved tensor must leave the device: ", pinning.message(),
+                   " or saved_tensors.device_budget"));
+}
+
 // The entry's payload, with its bytes in a Storage.
 Payload& Of(Entry& entry) {
   auto& payload = static_cast<Payload&>(entry);
@@ -58,8 +65,10 @@ absl::Status DeviceMover::RefuseCapture(const Stream& stream) {
   if (!capturing) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "offloading or compressing a saved tensor cannot be captured in a CUDA "
-      "graph; raise saved_tensors.device_budget until all that the step saves "
-      "fits and remove any OFFLOAD rule, or run the step without a graph");
+      "graph without a plan; run three steps first and capture a whole step on "
+      "one stream, or raise "
+      "saved_tensors.device_budget until all that the step saves fits and "
+      "remove any OFFLOAD rule");
 }
 
 // What the scheduler has evicted in this call has yet to be freed.
@@ -75,6 +84,14 @@ absl::Status DeviceMover::LaunchCopy(Payload& payload) {
 }
 
 void DeviceMover::Abandon(Payload& payload) {
+  if (payload.capture != 0) {
+    // A capture that has been broken yields no graph, so the wait is moot.
+    const absl::Status status = GraphMover::AwaitCopy(payload);
+    if (!status.ok() && !absl::IsFailedPrecondition(status)) {
+      payload.writer->device().Fail(status);
+    }
+    payload.graph_copy = GraphNode();
+  }
   // Dropping the last handle on the buffer that the copy reads waits by itself.
   if (payload.reuser != nullptr &&
       (!payload.bytes || payload.batch != nullptr || !payload.fetched.empty() ||
@@ -129,10 +146,15 @@ absl::Status DeviceMover::KeepPinnedSlack(const Entry& entry) {
 absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
   Payload& payload = Of(entry);
   assert(entry.device == Form::kPlain && payload.batch == nullptr);
+  FERRY_RETURN_IF_ERROR(RefuseIfFull(capacity));
+  if (payload.capture != 0) {
+    FERRY_ASSIGN_OR_RETURN(Storage plain, in_graph_.Encode(payload, capacity));
+    caller_->discarded.push_back(std::move(plain));
+    return absl::OkStatus();
+  }
   // This may be a later call than the save, on another stream.
   Stream& stream = *payload.writer;
   FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
-  FERRY_RETURN_IF_ERROR(RefuseIfFull(capacity));
   FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, stream));
   FERRY_ASSIGN_OR_RETURN(
       PinnedPool::Scattered host,
@@ -165,6 +187,7 @@ absl::Status DeviceMover::Encode(Entry& entry, size_t capacity) {
 
 absl::Status DeviceMover::Decode(Entry& entry) {
   Payload& payload = Of(entry);
+  if (payload.capture != 0) return in_graph_.Decode(payload);
   Stream& stream = caller_->stream;
   FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
@@ -186,17 +209,13 @@ absl::Status DeviceMover::Offload(Entry& entry) {
   Payload& payload = Of(entry);
   // Bytes with no copy on the host are ready in their writer's order.
   assert(!entry.unfinished && payload.fetched.empty());
+  if (payload.capture != 0) return ExplainIfFull(in_graph_.Offload(payload));
   FERRY_RETURN_IF_ERROR(RefuseCapture(caller_->stream));
   const bool coded = entry.device == Form::kCoded;
   const size_t size = coded ? entry.device_size : entry.span_size;
   FenceSet after = payload.other_writes;
   absl::StatusOr<HostCopy> host = host_copies_.Allocate(size, after);
-  if (absl::IsResourceExhausted(host.status())) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "a saved tensor must leave the device: ", host.status().message(),
-        " or saved_tensors.device_budget"));
-  }
-  FERRY_RETURN_IF_ERROR(host.status());
+  FERRY_RETURN_IF_ERROR(ExplainIfFull(host.status()));
   FERRY_RETURN_IF_ERROR(KeepPinnedSlack(entry));
   payload.host_copy = *std::move(host);
   CopyBatch& batch = GoesInStream(payload.host_copy) ? in_stream_ : downloads_;
@@ -210,8 +229,12 @@ absl::Status DeviceMover::Offload(Entry& entry) {
 absl::Status DeviceMover::Drop(Entry& entry) {
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(LaunchCopy(payload));
-  // See Note [Checking recomputed tensors].
-  if (entry.recomputable && entry.may_change && !payload.views.is_sealed()) {
+  if (payload.capture != 0) {
+    FERRY_RETURN_IF_ERROR(GraphMover::AwaitCopy(payload));
+    payload.moved_in_graph |= !entry.recomputable;
+  } else if (entry.recomputable && entry.may_change &&
+             !payload.views.is_sealed()) {
+    // See Note [Checking recomputed tensors].
     Stream& writer = *payload.writer;
     FERRY_RETURN_IF_ERROR(RefuseCapture(writer));
     FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, writer));
@@ -239,9 +262,10 @@ absl::Status DeviceMover::Drop(Entry& entry) {
 absl::Status DeviceMover::Fetch(Entry& entry, bool urgent) {
   Payload& payload = Of(entry);
   assert(entry.host != Form::kNone && !payload.bytes);
+  if (!urgent) FERRY_RETURN_IF_ERROR(RefuseIfFull(entry.fetched_size()));
+  if (payload.capture != 0) return in_graph_.Fetch(payload, urgent);
   Stream& stream = caller_->stream;
   FERRY_RETURN_IF_ERROR(RefuseCapture(stream));
-  if (!urgent) FERRY_RETURN_IF_ERROR(RefuseIfFull(entry.fetched_size()));
   FERRY_ASSIGN_OR_RETURN(Storage storage, engine_.allocator().Allocate(
                                               entry.fetched_size(), stream));
   const bool in_stream = GoesInStream(payload.host_copy);
@@ -273,6 +297,7 @@ absl::Status DeviceMover::Acquire(Entry& entry) {
   }
   Payload& payload = Of(entry);
   FERRY_RETURN_IF_ERROR(LaunchCopy(payload));
+  FERRY_RETURN_IF_ERROR(GraphMover::AwaitCopy(payload));
   if (payload.fetched.empty()) {
     FERRY_RETURN_IF_ERROR(stream.WaitFor(*payload.writer));
     FERRY_RETURN_IF_ERROR(WaitForOtherWrites(payload, stream));

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "ferry/autograd_hooks/offload/copy_batch.h"
+#include "ferry/autograd_hooks/offload/graph_mover.h"
 #include "ferry/autograd_hooks/offload/host_copy.h"
 #include "ferry/autograd_hooks/offload/payload.h"
 #include "ferry/autograd_hooks/planning/entry.h"
@@ -101,6 +102,7 @@ class DeviceMover final : public Mover {
   CopyBatch downloads_;
   CopyBatch uploads_;
   Codec codec_;
+  GraphMover in_graph_{engine_, codec_};
   Caller* caller_ = nullptr;
   // The last upload that compute waited for, and the id of that stream. The
   // other storages of its batch need no wait of their own.

@@ -13,6 +13,7 @@
 #include "ferry/autograd_hooks/planning/entry.h"
 #include "ferry/autograd_hooks/recompute/recipe_checks.h"
 #include "ferry/memory/device/device.h"
+#include "ferry/memory/device/graph_capture.h"
 #include "ferry/memory/storage.h"
 
 namespace ferry::internal {
@@ -82,6 +83,11 @@ struct Payload : Entry {
   // of that stream whose release makes it wait.
   std::shared_ptr<Stream> reuser;
   Storage reuse_guard;
+
+  // The capture whose graph moves it, or 0. See Note [A frozen plan].
+  uint64_t capture = 0;
+  GraphNode graph_copy;  // Its latest copy, until `writer` has waited for that.
+  bool moved_in_graph = false;
 
   CheckedViews views;  // If it is recomputable.
   std::string name;    // Only while tracing.

@@ -49,11 +49,13 @@ struct Candidate {
 class Planner {
  public:
   Planner(const StepProfile& profile, const SavedTensorOptions& options,
-          const std::vector<bool>& fixed, size_t segment_bytes, bool compress)
+          const std::vector<bool>& fixed, size_t segment_bytes, bool compress,
+          HostNanos host)
       : profile_(profile),
         options_(options),
+        host_(host),
         graph_(profile, options, segment_bytes),
-        savings_(ListSavings(profile, graph_, compress, fixed)),
+        savings_(ListSavings(profile, graph_, compress, fixed, host)),
         fixed_(!fixed.empty()),
         base_(EmptyPlan(profile)) {
     std::copy(fixed.begin(), fixed.end(), base_.active_recipes.begin());
@@ -158,11 +160,11 @@ class Planner {
     Candidate tried = {
         .plan = Build(count, tail), .effort = effort, .spared = spared};
     const Simulation result = Simulate(profile_, tried.plan, options_);
-    tried.host_nanos = kHostNanosPerCoding * result.codings +
-                       kHostNanosPerOffload * result.ledger.offloads;
+    tried.host_nanos = host_.per_coding * result.codings +
+                       host_.per_offload * result.ledger.offloads;
     for (size_t i = 0; i < result.runs.size(); ++i) {
       if (!profile_.recipes[i].is_operation) continue;
-      tried.host_nanos += kHostNanosPerOperation * result.runs[i];
+      tried.host_nanos += host_.per_operation * result.runs[i];
     }
     const auto pinned = static_cast<double>(result.peak_pinned);
     const double pinnable = kPinnedShare * profile_.pinned_limit;
@@ -177,6 +179,7 @@ class Planner {
 
   const StepProfile& profile_;
   const SavedTensorOptions& options_;
+  const HostNanos host_;
   const RecomputeGraph graph_;
   const std::vector<Saving> savings_;
   const bool fixed_;
@@ -221,7 +224,8 @@ std::shared_ptr<const Plan> MakePlan(const StepProfile& measured,
   }
   const bool compress = options.compression == Compression::kLossless;
   const size_t segment = SegmentBytes(profile, options);
-  Planner planner(profile, options, fixed, segment, compress);
+  const HostNanos host = hints.captured ? kGraphNanos : HostNanos();
+  Planner planner(profile, options, fixed, segment, compress, host);
   if (hints.effort) {
     return WithSlack(planner.WithEffort(*hints.effort), measured, options);
   }
@@ -229,7 +233,8 @@ std::shared_ptr<const Plan> MakePlan(const StepProfile& measured,
   Candidate best = std::move(planner).Search();
   const auto also_try = [&](size_t segment_bytes, bool compressing) {
     Candidate other =
-        Planner(profile, options, fixed, segment_bytes, compressing).Search();
+        Planner(profile, options, fixed, segment_bytes, compressing, host)
+            .Search();
     if (other.cost < best.cost) best = std::move(other);
   };
   // Longer segments keep less, and compression takes pinned memory.

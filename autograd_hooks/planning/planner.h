@@ -17,6 +17,8 @@ struct PlannerHints {
   // For each recompute function, whether to use it whatever it costs. If this
   // is empty, the planner uses those that save time.
   std::vector<bool> recipes = {};
+  // The step will be replayed as a CUDA graph, at no cost to the host.
+  bool captured = false;
 };
 
 // Chooses for each item of a valid profile whether it is kept, compressed,

@@ -21,13 +21,15 @@ constexpr int kGreatestPrice = 40;
 
 class Lister {
  public:
-  Lister(const StepProfile& profile, const RecomputeGraph& graph)
+  Lister(const StepProfile& profile, const RecomputeGraph& graph,
+         HostNanos host)
       : profile_(profile),
         graph_(graph),
+        host_(host),
         fractions_(profile.items.size(), 1.0) {
     for (const StepProfile::Recipe& recipe : profile.recipes) {
       run_nanos_.push_back(RecipeNanos(profile, recipe) +
-                           (recipe.is_operation ? kHostNanosPerOperation : 0));
+                           (recipe.is_operation ? host.per_operation : 0));
     }
   }
 
@@ -87,7 +89,7 @@ class Lister {
  private:
   double CodingNanos(uint32_t item) const {
     return CodecNanos(profile_.rates, profile_.items[item].span_size) +
-           kHostNanosPerCoding;
+           host_.per_coding;
   }
 
   std::vector<bool> CutAt(int price) const {
@@ -139,6 +141,7 @@ class Lister {
 
   const StepProfile& profile_;
   const RecomputeGraph& graph_;
+  const HostNanos host_;
   std::vector<double> run_nanos_;
   std::vector<double> fractions_;  // 1 for an item that is not compressed.
   std::vector<Saving> savings_;
@@ -148,8 +151,9 @@ class Lister {
 
 std::vector<Saving> ListSavings(const StepProfile& profile,
                                 const RecomputeGraph& graph, bool compress,
-                                const std::vector<bool>& fixed) {
-  Lister lister(profile, graph);
+                                const std::vector<bool>& fixed,
+                                HostNanos host) {
+  Lister lister(profile, graph, host);
   if (compress) lister.ListCodings();
   if (fixed.empty()) lister.ListRecipes();
   std::vector<bool> active = fixed;

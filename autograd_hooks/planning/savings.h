@@ -13,9 +13,14 @@ namespace ferry::internal {
 // The host's time to compress or offload a storage and restore it, and to
 // record and replay an operation. It is hidden only if the device is the
 // bottleneck, so few large moves beat many small ones.
-inline constexpr double kHostNanosPerCoding = 30'000;
-inline constexpr double kHostNanosPerOffload = 60'000;
-inline constexpr double kHostNanosPerOperation = 8'000;
+struct HostNanos {
+  double per_coding = 30'000;
+  double per_offload = 60'000;
+  double per_operation = 8'000;
+};
+
+// In a CUDA graph, only the gaps between nodes are left.
+inline constexpr HostNanos kGraphNanos = {3000, 10'000, 1500};
 
 // One way to save bytes with no copy: compressing an item, or changing which
 // recipes are active.
@@ -40,7 +45,8 @@ struct Saving {
 // selective checkpointing, to keeping only the input of each segment.
 std::vector<Saving> ListSavings(const StepProfile& profile,
                                 const RecomputeGraph& graph, bool compress,
-                                const std::vector<bool>& fixed);
+                                const std::vector<bool>& fixed,
+                                HostNanos host = {});
 
 }  // namespace ferry::internal
 

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "ferry/autograd_hooks/planning/graph_profile.h"
 #include "ferry/autograd_hooks/planning/planner.h"
 #include "ferry/autograd_hooks/planning/sizing.h"
 #include "ferry/autograd_hooks/planning/transfers.h"
@@ -198,6 +199,11 @@ bool KnownStep::WantsTiming() const {
          (has_operations() && planned_count_ == 0);
 }
 
+std::shared_ptr<const Plan> KnownStep::RoomyPlan() {
+  if (!roomy_) roomy_ = std::make_shared<Plan>(EmptyPlan(outline_));
+  return roomy_;
+}
+
 bool KnownStep::FitsEasily(double bytes, const SavedTensorOptions& options,
                            const Surroundings& surroundings) const {
   if (!SchedulesFetches(options) || bytes > 0.95 * options.device_budget) {
@@ -241,10 +247,7 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
   const double bytes = scale * std::max<size_t>(total_bytes_, 1);
   const bool limited = options.memory_limit.is_set();
   if (limited && memory_.empty()) return nullptr;
-  if (FitsEasily(bytes, options, surroundings)) {
-    if (!roomy_) roomy_ = std::make_shared<Plan>(EmptyPlan(outline_));
-    return roomy_;
-  }
+  if (FitsEasily(bytes, options, surroundings)) return RoomyPlan();
   if (options.recompute == RecomputeMode::kAuto && graph_ == nullptr) {
     return nullptr;
   }
@@ -292,6 +295,19 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
   }
   if (scale == 1) active_recipes_ = best->plan->active_recipes;
   return best->plan;
+}
+
+std::shared_ptr<const Plan> KnownStep::PlanForGraph(
+    double scale, const StepProfile::Rates& rates,
+    const SavedTensorOptions& options, const Surroundings& surroundings) {
+  if (options.memory_limit.is_set() && memory_.empty()) return nullptr;
+  if (FitsEasily(scale * total_bytes_, options, surroundings))
+    return RoomyPlan();
+  if (options.recompute == RecomputeMode::kAuto && graph_ == nullptr) {
+    return nullptr;
+  }
+  return MakePlan(AsReplayed(Profile(rates, scale, surroundings)), options,
+                  {.captured = true});
 }
 
 StepProfile KnownStep::Profile(const StepProfile::Rates& rates, double scale,

@@ -59,6 +59,13 @@ class KnownStep {
                                       const SavedTensorOptions& options,
                                       const Surroundings& surroundings = {});
 
+  // The same for a step that is being captured in a CUDA graph. It makes the
+  // plan now, from whatever is known.
+  std::shared_ptr<const Plan> PlanForGraph(double scale,
+                                           const StepProfile::Rates& rates,
+                                           const SavedTensorOptions& options,
+                                           const Surroundings& surroundings);
+
   // Blocks until the plan that is being made, if any, is ready.
   void AwaitPlan() { plans_.Wait(); }
 
@@ -105,6 +112,7 @@ class KnownStep {
   bool has_operations() const {
     return graph_ != nullptr && !graph_->operations.empty();
   }
+  std::shared_ptr<const Plan> RoomyPlan();
   bool FitsEasily(double bytes, const SavedTensorOptions& options,
                   const Surroundings& surroundings) const;
   void ForgetRoomierPlans(size_t room);

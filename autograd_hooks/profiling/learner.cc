@@ -37,25 +37,46 @@ absl::Status Learner::EnterStep(const StepProfile::Item* next) {
   tracker_.Begin();
   const KnownStep* kind = tracker_.expected();
   if (meter_.enabled()) {
-    const absl::Status status = meter_.BeginStep(
-        kind == nullptr || kind->WantsTiming() || kind->memory().empty());
+    const absl::Status status =
+        meter_.BeginStep(!frozen_ && (kind == nullptr || kind->WantsTiming() ||
+                                      kind->memory().empty()));
     if (!status.ok()) {
       tracker_.End(/*timed=*/false);
       return status;
     }
   }
   scheduler_.BeginStep();
-  observer_.BeginStep(kind);
+  if (!frozen_) observer_.BeginStep(kind);
   timed_ = observer_.timing();
-  if (records_operations()) operations_.BeginStep(tracker_);
+  if (records_operations()) operations_.BeginStep(tracker_, frozen_);
   return absl::OkStatus();
+}
+
+bool Learner::MayFreeze() const {
+  if (!tracker_.in_step() || tracker_.calls() == 0) {
+    return tracker_.last() != nullptr;
+  }
+  return tracker_.WouldStartStep(nullptr);
+}
+
+absl::Status Learner::Freeze() {
+  Thaw();
+  frozen_ = true;
+  FERRY_RETURN_IF_ERROR(observer_.Outstanding().Synchronize());
+  return observer_.Collect();
+}
+
+void Learner::Thaw() {
+  if (tracker_.in_step()) EndStep();
+  frozen_ = false;
 }
 
 absl::Status Learner::EndPass() {
   if (!tracker_.in_step()) return absl::OkStatus();
   if (tracker_.calls() == 0) {
     EndStep();  // It ran operations, and saved nothing.
-  } else if (SchedulesFetches(options_) && tracker_.expected() != nullptr) {
+  } else if (SchedulesFetches(options_) && tracker_.expected() != nullptr &&
+             !frozen_) {
     FERRY_RETURN_IF_ERROR(observer_.Collect());
     if (is_bounded()) PlanFor(*tracker_.expected(), tracker_.scale());
   }
@@ -71,7 +92,8 @@ void Learner::EndStep() {
   std::optional<MemoryTrace> trace;
   if (meter_.enabled()) trace = meter_.EndStep(tracker_.seen_bytes());
   std::optional<OperationGraph> graph = operations_.TakeGraph(tracker_.seen());
-  const std::shared_ptr<KnownStep> kind = tracker_.End(timed_);
+  std::shared_ptr<KnownStep> kind = tracker_.End(timed_);
+  if (frozen_) kind = nullptr;  // It has not run.
   observer_.EndStep(kind);
   if (trace && kind != nullptr) kind->LearnMemory(*std::move(trace));
   if (kind != nullptr && SchedulesFetches(options_)) {
@@ -99,11 +121,14 @@ Surroundings Learner::Around() const {
 
 std::shared_ptr<const Plan> Learner::PlanFor(KnownStep& kind, double scale) {
   const TraceRange range(engine_.trace(), "plan");
-  if (!meter_.enabled())
-    return kind.PlanFor(scale, Rates(), options_, Around());
+  const auto plan = [&](const SavedTensorOptions& options) {
+    return frozen_ ? kind.PlanForGraph(scale, Rates(), options, Around())
+                   : kind.PlanFor(scale, Rates(), options, Around());
+  };
+  if (!meter_.enabled()) return plan(options_);
   SavedTensorOptions resolved = options_;
   resolved.memory_limit = {.bytes = meter_.target()};
-  return kind.PlanFor(scale, Rates(), resolved, Around());
+  return plan(resolved);
 }
 
 void Learner::FollowPlan() {

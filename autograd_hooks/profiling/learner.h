@@ -38,6 +38,22 @@ class Learner {
   // is null before an operation runs.
   absl::Status EnterStep(const StepProfile::Item* next);
 
+  // Whether a capture that begins now would hold a step from its start, with an
+  // earlier one to plan from.
+  bool MayFreeze() const;
+
+  // Ends the step in progress. Those that follow are being captured in a CUDA
+  // graph, or no longer are. Freeze blocks until earlier steps have been timed.
+  absl::Status Freeze();
+  void Thaw();
+  bool frozen() const { return frozen_; }
+
+  // Whether anything limits the memory.
+  bool is_bounded() const {
+    return options_.device_budget != kUnlimited || meter_.enabled();
+  }
+  bool has_plan() const { return plan_ != nullptr; }
+
   // Ends a forward pass, and starts on the next step's plan if it can.
   absl::Status EndPass();
 
@@ -88,9 +104,6 @@ class Learner {
   const StepTracker& tracker() const { return tracker_; }
 
  private:
-  bool is_bounded() const {
-    return options_.device_budget != kUnlimited || meter_.enabled();
-  }
   void EndStep();
   void SetCeiling(bool is_use);
   Surroundings Around() const;
@@ -105,6 +118,7 @@ class Learner {
   MemoryMeter meter_;
   OperationLog operations_;
   bool timed_ = false;
+  bool frozen_ = false;
   // What `plan_` was made for.
   const KnownStep* planned_kind_ = nullptr;
   double planned_scale_ = 1;

@@ -15,7 +15,8 @@ constexpr uint64_t kRecentSteps = 16;
 
 }  // namespace
 
-void OperationLog::BeginStep(const StepTracker& tracker) {
+void OperationLog::BeginStep(const StepTracker& tracker, bool captured) {
+  captured_ = captured;
   step_ = tracker.step();
   blocks_.clear();
   sites_.BeginStep(step_);
@@ -24,6 +25,7 @@ void OperationLog::BeginStep(const StepTracker& tracker) {
   const auto wants = [&](const std::shared_ptr<KnownStep>& kind) {
     return kind->WantsGraph() && step_ - kind->last_seen <= kRecentSteps;
   };
+  if (captured) return;
   if (tracker.kinds().empty() || std::ranges::any_of(tracker.kinds(), wants)) {
     recording_.emplace();
   }
@@ -96,9 +98,25 @@ OperationLog::Advice OperationLog::Advise(uint64_t site, uint64_t signature,
   const Sites::Site* known = sites_.Meet(site);
   if (known != nullptr && known->refuted) return {};
   met_stale_ |= known != nullptr && known->stale;
-  Advice advice = {.role = Role::kStandby,
-                   .prove = sites_.NeedsProof(known, /*timed=*/true),
-                   .unforeseen = true};
+  Advice advice = FindRole(known, site, signature, call, pool);
+  const bool follows_plan = graph_ != nullptr && !departed_;
+  if (!captured_) {
+    // Plans are not made from the operations of a variation.
+    advice.prove = sites_.NeedsProof(
+        known, /*timed=*/!follows_plan ||
+                   (advice.planned != nullptr && advice.planned->site == site));
+  } else if (!follows_plan || known == nullptr || known->stale ||
+             !known->is_replayable()) {
+    advice.role = Role::kUnused;
+  }
+  return advice;
+}
+
+OperationLog::Advice OperationLog::FindRole(const Sites::Site* known,
+                                            uint64_t site, uint64_t signature,
+                                            uint32_t call,
+                                            const PinnedPool& pool) {
+  Advice advice = {.role = Role::kStandby, .unforeseen = true};
   if (graph_ == nullptr || departed_) return advice;
 
   uint32_t index = FindSite(site);
@@ -111,11 +129,9 @@ OperationLog::Advice OperationLog::Advise(uint64_t site, uint64_t signature,
                            pinned.limit_bytes < graph_->saved_bytes / 4;
     if (is_new || met_stale_ || is_scarce) {
       if (is_new) ProveAgainIfDue();
-      advice.prove = sites_.NeedsProof(known, /*timed=*/true);
       departed_ = advice.departs = advice.unforeseen = true;
       return advice;
     }
-    advice.prove = sites_.NeedsProof(known, /*timed=*/false);
     index = FindLike(signature, call);
     advice.is_extra = index == kNoIndex;
     unmatched_ += advice.is_extra ? 1 : 0;

@@ -47,7 +47,8 @@ class OperationLog {
     const OperationGraph::Operation* planned = nullptr;
   };
 
-  void BeginStep(const StepTracker& tracker);
+  // In a step that is `captured` nothing runs, so nothing can be proven.
+  void BeginStep(const StepTracker& tracker, bool captured);
 
   // `kind` is null for a step that nothing is to be learned from. `graph` is
   // what TakeGraph gave.
@@ -82,6 +83,9 @@ class OperationLog {
   const Sites& sites() const { return sites_; }
 
  private:
+  // `known` is null for a site that has never been proven.
+  Advice FindRole(const Sites::Site* known, uint64_t site, uint64_t signature,
+                  uint32_t call, const PinnedPool& pool);
   void ProveAgainIfDue();
   // These give an index into the plan's graph, or kNoIndex.
   uint32_t FindSite(uint64_t site) const;
@@ -100,6 +104,7 @@ class OperationLog {
   uint32_t next_ = 0;  // The operation of `graph_` after the last that ran.
 
   // Of the step in progress.
+  bool captured_ = false;
   bool departed_ = false;
   bool varied_ = false;
   bool met_stale_ = false;

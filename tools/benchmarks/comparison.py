@@ -42,6 +42,21 @@ def _count(variant: Variant, field: str) -> int:
     return int(variant.runtime.stats()["saved_tensors"][field]) if variant.runtime else 0
 
 
+def _passes(variant: Variant, number: int) -> None:
+    with variant.hooks():
+        loss = variant.workload.loss(variant.length(number))
+    loss.backward()  # type: ignore[no-untyped-call]
+
+
+def _capture(variant: Variant) -> None:
+    if variant.workload.device.type != "cuda":
+        raise RuntimeError("+graph needs a GPU")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _passes(variant, 0)
+    variant.graph = graph
+
+
 class Comparison:
     """Measures groups of variants. Later groups are ranked against the rivals of earlier ones."""
 
@@ -146,9 +161,10 @@ class Comparison:
         self.workload.model.zero_grad(set_to_none=False)
         self._synchronize()
         start = time.perf_counter()
-        with variant.hooks():
-            loss = variant.workload.loss(variant.length(number))
-        loss.backward()  # type: ignore[no-untyped-call]
+        if variant.graph:
+            variant.graph.replay()
+        else:
+            _passes(variant, number)
         queued = time.perf_counter()
         self._synchronize()
         return (time.perf_counter() - start) * 1e3, (queued - start) * 1e3
@@ -178,6 +194,8 @@ class Comparison:
                 if self.on_gpu:
                     result.warmup_peak_allocated_bytes = torch.cuda.max_memory_allocated()
                 self._reset_peaks(variant)
+                if "graph" in variant.spec.options:
+                    _capture(variant)
             # The varying lengths start again from the longest, which sets the peak.
             step = (number + 1) % steps if number else 0
             result.warmup_ms.append(self._step(variant, step)[0])
@@ -226,6 +244,11 @@ class Comparison:
     def _gradients(self, variant: Variant) -> Iterator[torch.Tensor | None]:
         """Runs a step with deterministic kernels, and returns the bytes of its gradients."""
         with variant.applied(), deterministic_kernels():
+            if variant.graph:
+                variant.graph = None
+                for _ in range(self._warmup_steps(variant)):
+                    self._step(variant, 1)
+                _capture(variant)
             self._step(variant, 1)
         return (None if p.grad is None else _as_bytes(p.grad) for p in self.workload.parameters)
 

@@ -34,12 +34,13 @@ A variant is NAME[=VALUE][+OPTION...], such as `ferry=0.5+lossless+marks`.
   +offload           with ferry and +checkpoint: those inputs go to the host, whatever the budget
   +cpu               with recompute: the checkpointed layers' inputs wait in pinned memory
   +varying           the sequence length, or the number of images, changes at every step
+  +graph             the step is captured in a CUDA graph, and so is its baseline
 """
 _RIVALS = ["recompute=half,all", "recompute=all+cpu", "selective=1,2"]
 _EAGER_RIVALS = {"none", "recompute", "selective", "save_on_cpu", "trl"}
 _FERRY = {"ferry", "attach"}
 _NAMES = _EAGER_RIVALS | _FERRY | {"compile"}
-_COMMON_OPTIONS = {"checkpoint", "varying"}
+_COMMON_OPTIONS = {"checkpoint", "graph", "varying"}
 _OWN_OPTIONS = {
     "ferry": {"auto", "lossless", "marks", "offload", "pinned"},
     "attach": {"pinned", "compile", "whole"},
@@ -67,7 +68,7 @@ class Spec:
     @property
     def baseline(self) -> Spec:
         """The variant without hooks that does the same work."""
-        return Spec("none", options=("varying",) if "varying" in self.options else ())
+        return Spec("none", options=tuple(o for o in self.options if o in ("graph", "varying")))
 
     @property
     def checkpointing(self) -> Spec:
@@ -106,6 +107,8 @@ def _check_options(name: str, options: list[str]) -> None:
             raise ValueError("+pinned takes a size, as in +pinned=2GiB")
         if key != "pinned" and equals:
             raise ValueError(f"+{key} takes no value")
+    if "graph" in options and "varying" in options:
+        raise ValueError("a CUDA graph has one length; leave out +graph or +varying")
     if "offload" in options and "checkpoint" not in options:
         raise ValueError("+offload moves the inputs of checkpointed layers; add +checkpoint")
 

@@ -108,11 +108,13 @@ class Variant:
         # The hooks of ferry.attach stay on the modules while the baseline takes its turns.
         self.workload = workload.twin() if spec.name == "attach" else workload
         self.runtime: ferry.Runtime | None = None
+        self.graph: torch.cuda.CUDAGraph | None = None
         self._cleanup = contextlib.ExitStack()
         self._forwards = self._make_forwards()
         self.hooks = self._make_hooks(copy.deepcopy(config))
 
     def close(self) -> None:
+        self.graph = None
         self._cleanup.close()
 
     def _make_hooks(self, config: dict[str, Any]) -> Hooks:
@@ -200,7 +202,12 @@ class Variant:
         for layer, forward in self._forwards.items():
             layer.forward = forward
         try:
-            yield
+            with (
+                self.workload.capturable()
+                if "graph" in self.spec.options
+                else contextlib.nullcontext()
+            ):
+                yield
         finally:
             for module in [*marked, *self._forwards]:
                 del module.forward

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,24 @@ class Workload(abc.ABC):
             if isinstance(module, transformers.GradientCheckpointingLayer)
             or type(module).__name__ == "Bottleneck"
         ]
+
+    @contextlib.contextmanager
+    def capturable(self) -> Iterator[None]:
+        """Keeps the kernels the same under graph capture, where transformers would add a mask.
+
+        It makes no mask for an attention function that it does not know by name.
+        """
+        config = getattr(self.model, "config", transformers.PreTrainedConfig())
+        usual = config._attn_implementation
+        if usual == "sdpa":
+            transformers.AttentionInterface.register(
+                "unmasked", transformers.AttentionInterface()[usual]
+            )
+            config._attn_implementation = "unmasked"
+        try:
+            yield
+        finally:
+            config._attn_implementation = usual
 
     def twin(self) -> Workload:
         """The same work on new modules with the same tensors, so that hooks on them stay apart."""

@@ -70,6 +70,15 @@ absl::StatusOr<std::unique_ptr<Runtime>> StartRuntime(const Flags& flags) {
   return CreateRuntime(config, flags.train.model, device);
 }
 
+// Ferry plans a graph's moves from earlier steps. With six, it has also seen
+// how well each tensor compresses.
+int64_t WarmupSteps(Runtime& runtime) {
+  const SavedTensors::Options& saved = runtime.saved_tensors().options();
+  const bool may_move = saved.device_budget != kUnlimited ||
+                        saved.memory_limit.is_set() || !saved.rules.empty();
+  return may_move && runtime.device().kind() == DeviceKind::kCuda ? 6 : 0;
+}
+
 absl::Status Run(int argc, char** argv) {
   FERRY_RETURN_IF_ERROR(ReturnToUsersFolder());
   FERRY_ASSIGN_OR_RETURN(Flags flags, ParseFlags(argc, argv));
@@ -83,6 +92,7 @@ absl::Status Run(int argc, char** argv) {
   }
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Runtime> runtime,
                          StartRuntime(flags));
+  flags.train.warmup_steps = WarmupSteps(*runtime);
 
   const size_t weights = CountWeights(ParameterSpecs(model));
   absl::PrintF(

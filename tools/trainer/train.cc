@@ -36,6 +36,17 @@ absl::StatusOr<std::unique_ptr<TokenLoader>> StartLoader(
   return TokenLoader::Create(*staging, std::move(data), std::move(loading));
 }
 
+absl::StatusOr<Work> Capture(const TrainOptions& options, Stream& stream,
+                             const Work& step) {
+  // A graph has memory of its own, so what the earlier steps used goes back.
+  FERRY_RETURN_IF_ERROR(stream.Synchronize());
+  FERRY_RETURN_IF_ERROR(stream.device().TrimMemory());
+  absl::StatusOr<Work> replay = options.capture(stream, step);
+  FERRY_RETURN_IF_ERROR(
+      Annotate(replay.status(), "cannot run the step as a graph"));
+  return replay;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Runtime>> CreateRuntime(
@@ -78,12 +89,6 @@ absl::Status Train(Runtime& runtime, std::shared_ptr<const TokenSource> data,
     FERRY_RETURN_IF_ERROR(model.ComputeGradients(inputs, targets));
     return optimizer.Update();
   };
-  if (options.capture) {
-    absl::StatusOr<Work> replay = options.capture(*stream, compute);
-    FERRY_RETURN_IF_ERROR(
-        Annotate(replay.status(), "cannot run the step as a graph"));
-    compute = *std::move(replay);
-  }
 
   bool go_on = true;
   const auto deliver = [&](StepResult& result) -> absl::Status {
@@ -96,6 +101,9 @@ absl::Status Train(Runtime& runtime, std::shared_ptr<const TokenSource> data,
   };
 
   for (int64_t step = 1; step <= options.steps && go_on; ++step) {
+    if (options.capture && step == options.warmup_steps + 1) {
+      FERRY_ASSIGN_OR_RETURN(compute, Capture(options, *stream, compute));
+    }
     FERRY_RETURN_IF_ERROR(loader->Next(*stream, addresses).status());
     FERRY_RETURN_IF_ERROR(compute());
     NamedValues values;

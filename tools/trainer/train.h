@@ -24,6 +24,8 @@ struct TrainOptions {
   // If set, for example to CaptureCudaGraph, the step is captured once and
   // replayed.
   std::function<absl::StatusOr<Work>(Stream&, const Work&)> capture;
+  // The steps that run before the capture, for Ferry to plan from.
+  int64_t warmup_steps = 0;
 };
 
 struct StepMetrics {

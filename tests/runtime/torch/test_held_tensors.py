@@ -283,7 +283,8 @@ def test_blocks_that_run_as_cuda_graphs(device, graphs):
 def test_what_a_captured_forward_saves_follows_its_replays(device):
     x = torch.randn(N, device=device, requires_grad=True)
     graph = torch.cuda.CUDAGraph()
-    with runtime(device, 0).saved_tensors(), torch.cuda.graph(graph):
+    warns = pytest.warns(RuntimeWarning, match="stays on the device")
+    with warns, runtime(device, 0).saved_tensors(), torch.cuda.graph(graph):
         loss = others(x)
     for _ in range(2):
         x.data.mul_(2)

@@ -22,6 +22,8 @@ FIRST, _, LAST = os.environ.get("FERRY_SEEDS", "0-99").partition("-")
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The AccumulateGrad node's stream does not match",
+    # Side streams and recent failures leave a captured step with no plan.
+    "ignore:.*this CUDA graph",
     # An interrupt may land in a finalizer.
     "ignore:(?s).*KeyboardInterrupt:pytest.PytestUnraisableExceptionWarning",
 )

@@ -1,5 +1,6 @@
 #include "ferry/tools/trainer/train.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <fstream>
@@ -205,6 +206,23 @@ TEST_P(TrainTest, GraphChangesNoBit) {
   EXPECT_EQ(Run(Budget(plain.saved.peak_live_bytes)).metrics, plain.metrics);
   options_.model.recompute = true;
   EXPECT_EQ(Run("").metrics, plain.metrics);
+}
+
+TEST_P(TrainTest, GraphAfterAWarmUpKeepsToTheBudgetAndChangesNoBit) {
+  if (device().kind() == DeviceKind::kHost) GTEST_SKIP() << "has no graphs";
+  options_.steps = 8;
+  options_.model.length = std::max<int64_t>(options_.model.length, 32);
+  const Outcome plain = Run("");
+  UseGraph();
+  options_.warmup_steps = 3;
+  options_.model.recompute = true;
+  for (const size_t budget : {plain.saved.peak_live_bytes / 3, size_t{0}}) {
+    const Outcome replayed =
+        Run(Budget(budget, "compression: LOSSLESS recompute: AUTO"));
+    EXPECT_EQ(replayed.metrics, plain.metrics);
+    EXPECT_EQ(replayed.saved.steps, options_.warmup_steps + 1);
+    EXPECT_LE(replayed.saved.peak_device_bytes, budget);
+  }
 }
 
 TEST_P(TrainTest, GraphThatWouldOffloadIsRefused) {

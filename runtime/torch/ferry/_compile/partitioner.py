@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,11 +48,13 @@ class Partitioner(CustomPartitionerFn):
         inputs = gm.graph.find_nodes(op="placeholder")
         weights = [inputs[i] for i in keywords.get("static_lifetime_input_indices") or ()]
         repeats = target.repeats(costs.size_of(weights)) if target else 1
+        # The memory of Inductor's CUDA graphs cannot leave, so recompute has to do it all.
+        if target is not None and config.triton.cudagraphs:
+            target = dataclasses.replace(target, pinned=0, compresses=False)
         if target is not None and self.replaced is None:
             cut = cuts.choose(gm, partition, target, repeats)
         else:
             cut = partition()
-        # The memory of a CUDA graph cannot leave.
         may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
         if active is not None and may_move and _is_too_large(cut, active, repeats):
             moves.insert(cut)

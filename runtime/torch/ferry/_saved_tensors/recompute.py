@@ -59,10 +59,7 @@ def _active_saver() -> _C.Saver | None:
     """The saver whose hooks are innermost. Those of a checkpoint or a recompute call hide it."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
-    saver = _C.innermost_saver()
-    if saver and (gpu := _accelerator()) and gpu[1].is_current_stream_capturing():
-        return None
-    return saver
+    return _C.innermost_saver()
 
 
 def _call(

@@ -107,6 +107,10 @@ def _with_compiled_layer(program):
 
 def generate(seed):
     program = _generate(seed)
+    if seed % 4 == 1:
+        *earlier, last = program.actions
+        capture = Action("capture", "", last.stream, seed)
+        program = dataclasses.replace(program, actions=(*earlier, capture, last))
     # Compiling takes as long as ten other programs.
     return _with_compiled_layer(program) if seed % 16 == 15 else program
 

@@ -373,6 +373,29 @@ class Trainer:
             self._zero_grad(twin)
         self._note("outputs", self._predict(twin))
 
+    def capture(self, how):
+        """Replays the passes of a copy as a CUDA graph. Other devices run them anew."""
+        twin, inputs = copy.deepcopy(self.model).to(self.device), self.probe.clone()
+
+        def passes():
+            self._zero_grad(twin)
+            self._loss(inputs, self.probe, twin).backward()
+
+        for _ in range(self.rng.randint(1, 4)):
+            passes()
+        replay = passes
+        if self.device.type == "cuda":
+            self._zero_grad(twin)
+            self.kept.append(graph := torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graph):
+                passes()
+            replay = graph.replay
+        for index in range(2):
+            inputs.mul_(-0.5)
+            replay()
+            self._note(f"gradient {index}", twin.stem.weight.grad)
+        self.kept += [twin, inputs]
+
     def to_host(self, how):
         for index in range(3):
             values = self.probe + index
