@@ -55,7 +55,7 @@ own text. Ctrl-C stops it early, and still writes the report.
   --device=NAME      auto (default), cuda, cuda:N or host
   --steps=N          How many steps to train (default 300)
   --report=FILE      Write every loss and Ferry's statistics there, as JSON
-  --recompute        Let Ferry recompute norms and GELU instead of saving them
+  --recompute        Let Ferry recompute norms, GELU and attention weights
   --cuda_graph       Capture the step as a CUDA graph and replay it
   --seed=N           Seed for the weights and the shuffle (default 1)
 

@@ -128,13 +128,25 @@ float Attention::scale() const {
   return 1 / std::sqrt(static_cast<float>(head_width_));
 }
 
+absl::StatusOr<Tensor> Attention::Probabilities(const Tensor& qkv) const {
+  Ops& ops = context_.ops;
+  FERRY_ASSIGN_OR_RETURN(const Heads in, Split(qkv));
+  FERRY_ASSIGN_OR_RETURN(Tensor scores,
+                         ops.Matmul(in.queries, Transposed(in.keys)));
+  FERRY_RETURN_IF_ERROR(ops.CausalSoftmax(scores, scale()));
+  return scores;
+}
+
 absl::StatusOr<Activation> Attention::Forward(Tensor qkv) {
   Ops& ops = context_.ops;
   FERRY_RETURN_IF_ERROR(Save(context_, qkv, qkv_));
   FERRY_ASSIGN_OR_RETURN(const Heads in, Split(qkv));
-  FERRY_ASSIGN_OR_RETURN(const Tensor probabilities,
-                         ops.Matmul(in.queries, Transposed(in.keys)));
-  FERRY_RETURN_IF_ERROR(ops.CausalSoftmax(probabilities, scale()));
+  FERRY_ASSIGN_OR_RETURN(const Tensor probabilities, Probabilities(qkv));
+  FERRY_ASSIGN_OR_RETURN(const Activation declared,
+                         Recomputable(context_, probabilities, {qkv},
+                                      [this](absl::Span<const Tensor> saved) {
+                                        return Probabilities(saved[0]);
+                                      }));
   FERRY_RETURN_IF_ERROR(Save(context_, probabilities, probabilities_));
 
   FERRY_ASSIGN_OR_RETURN(

@@ -99,6 +99,7 @@ class Attention {
 
   absl::StatusOr<Tensor> ByHead(const Tensor& x, int part, int parts) const;
   absl::StatusOr<Heads> Split(const Tensor& qkv) const;
+  absl::StatusOr<Tensor> Probabilities(const Tensor& qkv) const;
   float scale() const;
 
   Context& context_;

@@ -25,7 +25,7 @@ struct ModelOptions {
   int64_t vocabulary = 256;
   int64_t length = 64;  // Tokens in a sequence.
   int64_t batch = 8;    // Sequences in a step.
-  // Whether Ferry may recompute the results of norms and GELU.
+  // Whether Ferry may recompute the results of norms, GELU and softmax.
   bool recompute = false;
 };
 
