@@ -114,20 +114,26 @@ def seconds(graph: Graph, rates: Rates) -> float:
     return total
 
 
+def lives(graph: Graph) -> dict[StorageWeakRef, range]:
+    """For each storage, the positions from its first node to its last before the output."""
+    spans: dict[StorageWeakRef, range] = {}
+    for position, node in enumerate(graph.nodes):
+        for storage in storages([node, *node.all_input_nodes]) if node.op != "output" else ():
+            spans[storage] = range(
+                spans[storage].start if storage in spans else position, position + 1
+            )
+    return spans
+
+
 def working_bytes(graph: Graph) -> int:
     """The most that its materialized tensors take at once, leaving out its outputs."""
     outputs = storages(graph.output_node().all_input_nodes)
     sizes = {key: size for key, size in _materialized(graph).items() if key not in outputs}
-    first: dict[StorageWeakRef, int] = {}
-    last: dict[StorageWeakRef, int] = {}
-    for position, node in enumerate(graph.nodes):
-        for storage in storages([node, *node.all_input_nodes]):
-            first.setdefault(storage, position)
-            last[storage] = position
+    spans = lives(graph)
     changes = [0] * (len(graph.nodes) + 1)
     for storage, size in sizes.items():
-        changes[first[storage]] += size
-        changes[last[storage] + 1] -= size
+        changes[spans[storage].start] += size
+        changes[spans[storage].stop] -= size
     level = peak = 0
     for change in changes:
         level += change

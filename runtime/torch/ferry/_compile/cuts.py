@@ -41,6 +41,11 @@ class Cut:
     outputs: int
 
     @property
+    def returned(self) -> list[Node]:
+        values: Any = self.forward.graph.output_node().args[0]
+        return [node for node in values[: self.outputs] if isinstance(node, Node)]
+
+    @property
     def saved(self) -> list[Node]:
         values: Any = self.forward.graph.output_node().args[0]
         return [node for node in values[self.outputs :] if costs.tensors_of(node)]
@@ -69,9 +74,7 @@ class _Pricer:
         self._pinned = 0.9 * target.pinned / repeats
         self._carried = min(hidden * forward * self._rates.pcie, self._pinned)
         # A block's input is the output of the one before it.
-        outputs: Any = usual.forward.graph.output_node().args[0]
-        returned = [node for node in outputs[: usual.outputs] if isinstance(node, Node)]
-        self._input = max(costs.storages(returned).values(), default=0) if repeats >= 2 else 0
+        self._input = max(costs.storages(usual.returned).values(), default=0) if repeats >= 2 else 0
 
     def _kept(self, cut: Cut) -> float:
         extra = cut.working_bytes - self._usual.working_bytes

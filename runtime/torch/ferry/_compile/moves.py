@@ -16,7 +16,6 @@ from torch._inductor.graph import GraphLowering
 from torch._prims_common import make_channels_last_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, has_free_unbacked_symbols
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ferry._compile import costs
 from ferry._compile.cuts import Cut
@@ -26,7 +25,7 @@ _ferry: Any = torch.ops.ferry
 _fallback: Any = lowering.fallback_handler
 _SAVE, _RESTORE, _PROTECT = _ferry.save.default, _ferry.restore.default, _ferry.protect.default
 # Smaller tensors are not worth two more calls.
-_LEAST_BYTES = 256 << 10
+LEAST_BYTES = 256 << 10
 
 
 def _receipt(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
@@ -39,7 +38,7 @@ def _restored(receipt: torch.Tensor, after: torch.Tensor | None) -> torch.Tensor
     return receipt.new_empty_strided(receipt.shape[1 : 1 + rank], receipt.shape[1 + rank :])
 
 
-def _forbid_reuse() -> None:
+def forbid_reuse() -> None:
     """Until this compilation ends. Inductor would overwrite tensors that Ferry still holds."""
     if not (config.allow_buffer_reuse or config.inplace_buffers):
         return
@@ -57,13 +56,13 @@ def _forbid_reuse() -> None:
 
 
 def _lower_save(tensor: Any, strides: list[Any]) -> Any:
-    _forbid_reuse()
+    forbid_reuse()
     tensor = ir.ExternKernel.require_exact_strides(tensor, strides)
     return _fallback(_SAVE, add_to_fallback_set=False)(tensor, strides)
 
 
 def _lower_restore(receipt: Any, after: Any) -> Any:
-    _forbid_reuse()
+    forbid_reuse()
     return _fallback(_RESTORE, add_to_fallback_set=False)(receipt, after)
 
 
@@ -78,17 +77,10 @@ lowering.register_lowering(_RESTORE, type_promotion_kind=None)(_lower_restore)
 lowering.register_lowering(_PROTECT, type_promotion_kind=None)(lambda tensor: None)
 
 
-def _last_uses(graph: Graph) -> dict[StorageWeakRef, Node]:
-    """For each storage, the last node before the output that makes or reads it."""
-    nodes = [node for node in graph.nodes if node.op != "output"]
-    return {key: node for node in nodes for key in costs.storages([node, *node.all_input_nodes])}
-
-
 def _movable(cut: Cut) -> list[Node]:
     """The large saved tensors that only the graph sees. Autograd saves the others as usual."""
     graph = cut.forward.graph
-    values: Any = graph.output_node().args[0]
-    seen = [node for node in values[: cut.outputs] if isinstance(node, Node)]
+    seen = cut.returned
     for node in graph.nodes:
         if node.op != "call_function" and node.op != "output":
             seen.append(node)
@@ -100,11 +92,11 @@ def _movable(cut: Cut) -> list[Node]:
         for node in dict.fromkeys(cut.saved)
         if torch.is_tensor(node.meta["val"]) and not has_free_unbacked_symbols(node.meta["val"])
         for storage, size in costs.storages([node]).items()
-        if size >= _LEAST_BYTES and storage not in shared
+        if size >= LEAST_BYTES and storage not in shared
     ]
 
 
-def _call(graph: Graph, value: Any, target: Any, *arguments: Any) -> Node:
+def call(graph: Graph, value: Any, target: Any, *arguments: Any) -> Node:
     node = graph.call_function(target, arguments)
     node.meta["val"] = value
     return node
@@ -118,7 +110,7 @@ def _save(graph: Graph, node: Node, prefers_channels_last: bool) -> Node:
     if is_image and tensor.is_contiguous():
         strides = list(make_channels_last_strides_for(tensor.shape))
     arguments = [
-        stride if isinstance(stride, int) else _call(graph, stride, _aten.sym_stride.int, node, dim)
+        stride if isinstance(stride, int) else call(graph, stride, _aten.sym_stride.int, node, dim)
         for dim, stride in enumerate(strides)
     ]
     with tensor.fake_mode:
@@ -147,7 +139,7 @@ def _restore(graph: Graph, receipts: dict[str, Node]) -> None:
             receipt.meta = dict(receipts[saved.name].meta)
             with graph.inserting_before(node), saved.meta["val"].fake_mode:
                 value = _restored(receipt.meta["val"], None)
-                restored.append(_call(graph, value, _RESTORE, receipt, after))
+                restored.append(call(graph, value, _RESTORE, receipt, after))
             saved.replace_all_uses_with(restored[-1])
             graph.erase_node(saved)
         operands = [operand for operand in node.all_input_nodes if operand in gradients]
@@ -156,19 +148,19 @@ def _restore(graph: Graph, receipts: dict[str, Node]) -> None:
             after = operands[0] if costs.flops(node) else after
     for node in restored:
         with graph.inserting_before(graph.output_node()):
-            _call(graph, None, _PROTECT, node)
+            call(graph, None, _PROTECT, node)
 
 
 def insert(cut: Cut) -> None:
     forward = cut.forward.graph
     # Inductor gives the images of a convolutional net this layout, whatever the program's is.
     channels_last = GraphLowering.decide_layout_opt(cut.forward, is_inference=False)
-    last_uses, receipts = _last_uses(forward), {}
+    nodes, lives, receipts = list(forward.nodes), costs.lives(forward), {}
     needed = {node.name for node in cut.backward.graph.find_nodes(op="placeholder") if node.users}
     for node in _movable(cut):
         if node.name not in needed:
             continue
-        with forward.inserting_before(last_uses[costs.storage_of(node.meta["val"])].next):
+        with forward.inserting_before(nodes[lives[costs.storage_of(node.meta["val"])][-1]].next):
             receipts[node.name] = _save(forward, node, channels_last)
         forward.output_node().replace_input_with(node, receipts[node.name])
     _restore(cut.backward.graph, receipts)

@@ -36,7 +36,7 @@ class Partitioner(CustomPartitionerFn):
             min_cut_rematerialization_partition,
         )
 
-        from ferry._compile import costs, cuts, moves
+        from ferry._compile import costs, cuts, gradients, moves
 
         def partition() -> cuts.Cut:
             function = self.replaced or min_cut_rematerialization_partition
@@ -58,6 +58,7 @@ class Partitioner(CustomPartitionerFn):
         may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
         if active is not None and may_move and _is_too_large(cut, active, repeats):
             moves.insert(cut)
+            gradients.accumulate_early(cut)
         return cut.forward, cut.backward
 
     def uuid(self) -> Any:
