@@ -199,8 +199,11 @@ def test_a_model_that_checkpoints_is_told_what_it_would_gain(device):
     assert_same_bits(actual, train(build(device), 6))
 
 
-def test_a_model_that_does_not_checkpoint_gets_no_warning(device):
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_model_that_does_not_checkpoint_gets_no_warning(device, marked):
     model = build(device)
+    if marked:
+        ferry.recompute(model.layers[0])
     ferry.attach(model)
     with warnings.catch_warnings(action="error"):
         train(model, 7)

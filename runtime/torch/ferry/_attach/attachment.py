@@ -21,6 +21,7 @@ from ferry._compile import scope as compile_scope
 from ferry._config import Config
 from ferry._runtime import Runtime
 from ferry._saved_tensors.hooks import SavedTensors
+from ferry._saved_tensors.recompute import is_replaying
 from ferry.errors import Error, InvalidArgumentError
 
 # Every module is hooked for so many passes, to give each operation its module's name.
@@ -204,12 +205,12 @@ class Attachment:
             return
         is_module = isinstance(opener, nn.Module)
         if thread.opener is None:
-            self._prepare(inputs)
+            has_room = self._prepare(inputs)
             thread.opener = opener
             thread.names.clear()
             # With no hooks, graphs would have to be compiled again.
             may_rest = self._passes % _REFRESH_EVERY and not self._runtime._policy.runs_graphs()
-            if not (self._room.begin_pass() and may_rest):
+            if not (has_room and may_rest):
                 self._manage()
         if is_module and thread.context is None and not self._room.suffices_for(opener, inputs):
             self._manage()
@@ -246,8 +247,8 @@ class Attachment:
         if device.type == "cuda" and self._is_limited:
             allocator.avoid_fragmentation()
 
-    def _prepare(self, inputs: Any) -> None:
-        """Keeps up with the model before a pass."""
+    def _prepare(self, inputs: Any) -> bool:
+        """Keeps up with the model before a pass. Returns whether that has room to spare."""
         first = next(self._model.parameters(), None)
         device = self._runtime.device
         if device.type == "cpu" or not (first is None or first.is_cpu or first.device == device):
@@ -259,23 +260,27 @@ class Attachment:
             runtime._policy.set_host_bytes(structure.lasting_bytes(self._model, self._optimizer))
 
         self._passes += 1
-        self._targets.begin_pass()
+        in_use = runtime._policy.in_use()
+        self._targets.begin_pass(in_use)
         done = self._passes - 1
         if done.bit_count() == 1 or done % _REFRESH_EVERY == 0:
             self._context = runtime.saved_tensors(self._model)
-            self._context._target = self._targets.update(self._model)
-            self._room.update()
+            runtime._policy.room()  # This settles the limit.
+            stats = runtime.stats()
+            self._context._target = self._targets.update(self._model, stats)
+            self._room.update(stats["saved_tensors"])
         # A compiled graph has guards on the hooks that were traced into it.
         if self._passes > _NAMED_PASSES and not runtime._policy.runs_graphs():
             while self._name_hooks:
                 self._name_hooks.pop().remove()
         if self._checkpoints and not self._advised and self._passes >= _TIMED_PASS:
             self._advise_against_checkpointing()
+        return self._room.begin_pass(in_use)
 
     def _set_name(self, name: str, starts_block: bool) -> None:
         # A module that runs forward during backward is being checkpointed.
         if torch._C._current_graph_task_id() != -1:
-            self._checkpoints = True
+            self._checkpoints |= not is_replaying.get()
         elif (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
 

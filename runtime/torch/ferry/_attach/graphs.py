@@ -32,16 +32,14 @@ class Targets:
         self._target: Target | None = None
         self._recuts = self._in_use_at_cut = self._most_in_use = 0
 
-    def begin_pass(self) -> None:
-        self._most_in_use = max(self._most_in_use, self._runtime._policy.in_use())
+    def begin_pass(self, in_use: int) -> None:
+        self._most_in_use = max(self._most_in_use, in_use)
 
-    def update(self, model: nn.Module) -> Target | None:
+    def update(self, model: nn.Module, stats: dict[str, Any]) -> Target | None:
         """Returns None if Ferry is not to recompute."""
         policy = self._runtime._policy
-        room, stats = policy.room(), self._runtime.stats()
-        saved = stats["saved_tensors"]
+        room, saved = policy.room(), stats["saved_tensors"]
         is_measured = saved["step_need_bytes"] > 0
-        # Asking for the room has settled the limit.
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
             return None
@@ -88,7 +86,6 @@ def _with_own_forward(base: Any) -> type:
 def keep_hooks_out_of_graphs(model: nn.Module) -> None:
     """`torch.compile` traces the hooks of PyTorch's own modules, such as `nn.Sequential`."""
     if model._modules and type(model).__module__.startswith("torch.nn.modules."):
-        restore_class(model)
         base: Any = type(model)
         model.__class__ = _with_own_forward(base)
 

@@ -30,8 +30,8 @@ class Room:
         self._inputs: dict[object, int] = {}
         self._start = 0
 
-    def update(self) -> None:
-        stats = self._runtime.stats()["saved_tensors"]
+    def update(self, stats: dict[str, Any]) -> None:
+        """`stats` are those of the saved tensors."""
         idle = not (stats["offloaded_bytes"] or stats["recomputed_bytes"])
         measured = idle and stats["device_budget"] == "unlimited" and stats["planned_steps"] > 0
         self._need = stats["step_need_bytes"] if measured else 0
@@ -41,12 +41,10 @@ class Room:
         elements = _elements(inputs)
         self._inputs[module] = min(self._inputs.get(module, elements), elements)
 
-    def begin_pass(self) -> bool:
+    def begin_pass(self, in_use: int) -> bool:
         """Returns whether a pass like the measured ones has room to spare."""
-        if not self._need:
-            return False
-        self._start = self._runtime._policy.in_use()
-        return self._need <= self._allowance()
+        self._start = in_use
+        return 0 < self._need <= self._allowance()
 
     def suffices_for(self, module: object, inputs: Any) -> bool:
         """Whether that holds for these inputs. Attention may grow with their square."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -13,6 +14,7 @@ from ferry import _C, _tree
 from ferry.errors import Error, InvalidArgumentError
 
 _Marked = TypeVar("_Marked", bound=Callable[..., Any])
+is_replaying = contextvars.ContextVar("is_replaying", default=False)
 
 
 def recompute(module_or_function: _Marked) -> _Marked:
@@ -202,6 +204,7 @@ class _Replay:
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.callback(is_replaying.reset, is_replaying.set(True))
             for kind, dtype, enabled in self._autocast:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
