@@ -410,7 +410,13 @@ absl::Status Scheduler::Enforce(size_t window, Entry* just_saved,
   while (over() && !victims_.map.empty()) {
     Entry& victim = *victims_.map.rbegin()->second;
     const absl::Status status = Evict(victim, &victim == just_saved);
-    if (absl::IsResourceExhausted(status) && PassOver(victim)) continue;
+    if (absl::IsResourceExhausted(status)) {
+      if (PassOver(victim)) continue;
+      if (managed_bytes_ <= budget_ && placed_leaving_bytes_ <= window &&
+          Signed(device_bytes() + incoming) - guessed_ <= ceiling_) {
+        break;
+      }
+    }
     FERRY_RETURN_IF_ERROR(status);
   }
   NotePeaks();

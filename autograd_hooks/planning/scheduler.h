@@ -78,8 +78,12 @@ class Scheduler {
   Scheduler(Mover& mover, size_t budget, bool has_ceiling = false)
       : mover_(mover), budget_(budget), has_ceiling_(has_ceiling) {}
 
-  // See Note [The ceiling]. It may be negative.
-  void SetCeiling(int64_t ceiling) { ceiling_ = ceiling; }
+  // See Note [The ceiling]. It may be negative. If pinned memory runs out,
+  // entries may exceed it by `guessed`.
+  void SetCeiling(int64_t ceiling, int64_t guessed = 0) {
+    ceiling_ = ceiling;
+    guessed_ = guessed;
+  }
 
   // What may yet be added within both the budget and the ceiling.
   int64_t room() const {
@@ -250,6 +254,7 @@ class Scheduler {
   const size_t budget_;
   const bool has_ceiling_;
   int64_t ceiling_ = Signed(kUnlimited);
+  int64_t guessed_ = 0;
   std::shared_ptr<const Plan> plan_;
   uint32_t uses_ = 0;
   uint64_t serial_ = 0;

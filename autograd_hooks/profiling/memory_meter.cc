@@ -275,7 +275,8 @@ void MemoryMeter::SetCeiling() {
                               : Guess() / (replaying_ ? 4 : 1);
   const size_t room = replaying_ ? kMaxBytes : std::min(room_, kMaxBytes);
   scheduler_.SetCeiling(
-      std::min(Signed(target_) - other_ - reserve, Signed(room)));
+      std::min(Signed(target_) - other_ - reserve, Signed(room)),
+      growth_.has_value() ? 0 : reserve);
 }
 
 void MemoryMeter::Sample() {
