@@ -20,6 +20,7 @@
 #include "ferry/autograd_hooks/planning/sizing.h"
 #include "ferry/autograd_hooks/planning/transfers.h"
 #include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/device/graph_capture.h"
 
 namespace ferry::internal {
 
@@ -152,7 +153,7 @@ uint32_t Store::FindItem(const Identity& identity,
 }
 
 absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
-  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, IsCaptured(stream));
   SavedTensor saved;
   Call call(stream);
   call.may_be_capturing = capturing;

@@ -18,6 +18,7 @@
 #include "ferry/autograd_hooks/store.h"
 #include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/device/graph_capture.h"
 
 namespace ferry::internal {
 namespace {
@@ -62,7 +63,7 @@ class Recorder {
   absl::StatusOr<uint64_t> Begin(uint64_t signature, bool replayable,
                                  Stream& stream) {
     begun_ = {};
-    FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+    FERRY_ASSIGN_OR_RETURN(const bool capturing, IsCaptured(stream));
     Call call(stream);
     call.may_be_capturing = capturing;
     {

@@ -60,7 +60,7 @@ Payload& Of(Entry& entry) {
 absl::Status DeviceMover::RefuseCapture(const Stream& stream) {
   const bool callers = &stream == &caller_->stream;
   if (callers && !caller_->may_be_capturing) return absl::OkStatus();
-  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream.IsCapturing());
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, IsCaptured(stream));
   if (callers) caller_->may_be_capturing = capturing;
   if (!capturing) return absl::OkStatus();
   return absl::FailedPreconditionError(

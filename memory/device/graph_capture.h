@@ -57,6 +57,17 @@ class CapturableStream : public Stream {
 // CapturableStream::CaptureId, for a stream of any back end.
 absl::StatusOr<uint64_t> CaptureIdOf(Stream& stream);
 
+// As Stream::IsCapturing, but it spares the driver's call for CUDA's default
+// stream. That is never captured, and refuses work by itself while it is
+// barred.
+inline absl::StatusOr<bool> IsCaptured(const Stream& stream) {
+  if (stream.native_handle() == nullptr &&
+      stream.device().kind() == DeviceKind::kCuda) {
+    return false;
+  }
+  return stream.IsCapturing();
+}
+
 // CUDA reports the end of a graph on a thread that may not free memory. So the
 // back end gives it a ticket for OnGraphGone, and what the graph kept is
 // dropped by the next ReleaseWhatGraphsKept. Every pinned pool calls that

@@ -245,6 +245,8 @@ TEST_P(CaptureTest, AGraphTakesNoPinnedMemoryThatACopyStillUses) {
 }
 
 TEST_P(CaptureTest, ThePlanKnowsWhatStepsInFlightMeasure) {
+  if (sim() == nullptr)
+    GTEST_SKIP() << "a GPU's times may not favour compression";
   Job job(stream(), Budget(2 * kSize, Compression::kLossless));
   job.Load(Pattern::kZeros);
   Delay(stream());

@@ -57,6 +57,12 @@ def _capture(variant: Variant) -> None:
     variant.graph = graph
 
 
+def _idle_graph_bytes() -> int:
+    """What the pools of other variants' graphs hold between their replays."""
+    segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+    return sum(s["total_size"] - s["allocated_size"] for s in segments if any(s["segment_pool_id"]))
+
+
 class Comparison:
     """Measures groups of variants. Later groups are ranked against the rivals of earlier ones."""
 
@@ -186,7 +192,7 @@ class Comparison:
         self._reset_peaks(variant)
         if self.on_gpu:
             torch._C._host_emptyCache()  # type: ignore[attr-defined]
-        pinned_before = self._pinned_by_pytorch()
+        pinned_before, other_pools = self._pinned_by_pytorch(), 0
         for number in range(steps):
             if number == steps - 1:
                 # Memory is that of the steady state: drop what the first steps left cached.
@@ -195,13 +201,14 @@ class Comparison:
                     result.warmup_peak_allocated_bytes = torch.cuda.max_memory_allocated()
                 self._reset_peaks(variant)
                 if "graph" in variant.spec.options:
+                    other_pools = _idle_graph_bytes()
                     _capture(variant)
             # The varying lengths start again from the longest, which sets the peak.
             step = (number + 1) % steps if number else 0
             result.warmup_ms.append(self._step(variant, step)[0])
         if self.on_gpu:
             result.peak_allocated_bytes = torch.cuda.max_memory_allocated()
-            result.peak_reserved_bytes = torch.cuda.max_memory_reserved()
+            result.peak_reserved_bytes = torch.cuda.max_memory_reserved() - other_pools
         result.pinned_bytes = self._pinned_by_pytorch() - pinned_before
 
     def _pinned_by_pytorch(self) -> int:

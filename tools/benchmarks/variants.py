@@ -201,12 +201,9 @@ class Variant:
             ferry.recompute(module)
         for layer, forward in self._forwards.items():
             layer.forward = forward
+        is_traced = bool({"graph", "whole"} & set(self.spec.options))
         try:
-            with (
-                self.workload.capturable()
-                if "graph" in self.spec.options
-                else contextlib.nullcontext()
-            ):
+            with self.workload.unmasked() if is_traced else contextlib.nullcontext():
                 yield
         finally:
             for module in [*marked, *self._forwards]:

@@ -75,8 +75,8 @@ class Workload(abc.ABC):
         ]
 
     @contextlib.contextmanager
-    def capturable(self) -> Iterator[None]:
-        """Keeps the kernels the same under graph capture, where transformers would add a mask.
+    def unmasked(self) -> Iterator[None]:
+        """Keeps the kernels the same in a traced graph, where transformers would add a mask.
 
         It makes no mask for an attention function that it does not know by name.
         """

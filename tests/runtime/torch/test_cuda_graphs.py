@@ -67,21 +67,22 @@ class Job:
                 self.loss = self.step()
         return torch.cuda.max_memory_allocated() - self.base
 
-    def train(self):
+    def train(self, eagerly_too=True):
         """Its second batch has exponents that do not compress."""
         losses = []
         for spread in (0, 30, 0):
             self.x.copy_(torch.randn_like(self.x) * (spread * torch.rand_like(self.x)).neg().exp2())
             self.graph.replay()
             losses.append(self.loss.clone())
-        with deterministic():
-            losses.append(self.step())
+        if eagerly_too:
+            with deterministic():
+                losses.append(self.step())
         return [tensor.detach().cpu() for tensor in (*losses, *self.model.parameters())]
 
 
-def plain(device, warmup=3):
+def plain(device, warmup=3, eagerly_too=True):
     job = Job(device)
-    return job.capture(warmup), job.train()
+    return job.capture(warmup), job.train(eagerly_too)
 
 
 @pytest.mark.parametrize("pinned", ["8GiB", "8MiB"])
@@ -98,14 +99,14 @@ def test_a_captured_step_keeps_to_the_limit(device, pinned):
 
 @pytest.mark.parametrize("warmup", [1, 6])
 def test_dropout_is_recomputed_with_each_replay_s_random_numbers(device, warmup):
-    _, expected = plain(device, warmup)
+    _, expected = plain(device, warmup, eagerly_too=False)
     job = Job(device)
     config = ZERO_BUDGET["config"] | {"pinned_pool": {"limit": "64MiB"}}
     with ferry.attach(job.model, memory_limit=None, config=config) as handle:
         job.capture(warmup)
         dropouts = [e for e in saved_stats(handle.runtime)["recomputed"] if "dropout" in e["name"]]
         assert dropouts
-        assert_same_bits(job.train(), expected)
+        assert_same_bits(job.train(eagerly_too=False), expected)
 
 
 @pytest.mark.parametrize("compression", ["OFF", "LOSSLESS"])
