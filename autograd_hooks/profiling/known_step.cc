@@ -214,17 +214,6 @@ bool KnownStep::FitsEasily(double bytes, const SavedTensorOptions& options,
              options.memory_limit.bytes;
 }
 
-// On a full card a plan from before the optimizer had its state keeps too much,
-// even for a short step. See Note [Room on a full card].
-void KnownStep::ForgetRoomierPlans(size_t room) {
-  if (room < planned_room_ / 3 * 2) {
-    plans_.Clear();
-    planned_room_ = 0;
-    highest_pressure_ = 0;
-  }
-  planned_room_ = std::max(planned_room_, room);
-}
-
 PlannerHints KnownStep::Hints(double scale,
                               const SavedTensorOptions& options) const {
   if (has_operations()) return {};
@@ -263,8 +252,9 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
   if (limited) {
     room = std::min(room, static_cast<double>(options.memory_limit.bytes) -
                               surroundings.level.base);
+    // See Note [Room on a full card].
+    room = std::min<double>(room, memory_.Room(0, surroundings.level));
   }
-  if (limited) ForgetRoomierPlans(memory_.Room(0, surroundings.level));
   const double pressure = bytes / std::max(room, 1.0);
   // Where sizes vary, each plan is made for a little more and serves a range.
   const double range = scale == 1 ? kSameSize : has_operations() ? 0.05 : 0.02;

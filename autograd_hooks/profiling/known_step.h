@@ -115,7 +115,6 @@ class KnownStep {
   std::shared_ptr<const Plan> RoomyPlan();
   bool FitsEasily(double bytes, const SavedTensorOptions& options,
                   const Surroundings& surroundings) const;
-  void ForgetRoomierPlans(size_t room);
   PlannerHints Hints(double scale, const SavedTensorOptions& options) const;
 
   StepProfile outline_;
@@ -145,7 +144,6 @@ class KnownStep {
 
   PlanCache plans_;
   double highest_pressure_ = 0;
-  size_t planned_room_ = 0;  // The most that any of `plans_` had.
   std::shared_ptr<const Plan> roomy_;
   std::vector<bool> active_recipes_;  // In the last plan for scale 1.
   bool planned_with_all_recipes_ = false;

@@ -19,7 +19,7 @@ namespace {
 // between tensors. Their sum depends on the number of tensors more than on the
 // size of the card.
 size_t UsableWithGaps(size_t usable) {
-  return usable - std::clamp(2816 * kMiB, usable / 20, usable / 8);
+  return usable - std::clamp(2 * kGiB, usable / 20, usable / 8);
 }
 
 // What an unknown step may allocate between two calls, in its largest tensors.
@@ -76,11 +76,8 @@ void MemoryMeter::SetTarget() {
   target_ = std::min(limit_ - std::min(limit_ / 64, 16 * kMiB), card_target_);
 }
 
-// Near the card's size all passes of an accumulation have the same room, and so
-// share their plans. See Note [Room on a full card].
 MemoryModel::Level MemoryMeter::level() const {
-  return {.base = std::max(trace_.base,
-                           highest_base_ - Signed(card_target_ - target_)),
+  return {.base = trace_.base,
           .top = top_,
           .highest_base = highest_base_,
           .target = Signed(target_),

@@ -79,8 +79,8 @@ size_t MemoryModel::Room(uint32_t call, Level level) const {
     return kUnlimited;
   }
   // Short steps should not pay much for one that fills the card by itself.
-  const int64_t room = std::max(
-      level.card - level.highest_base - peak_floor_ * 17 / 16, level.card / 12);
+  const int64_t room = std::max(level.card - level.base - peak_floor_ * 17 / 16,
+                                level.card / 12);
   // Backward also holds what it has just fetched or recomputed.
   return room + (call < peak_begin_ ? 0 : peak_floor_ / 12);
 }

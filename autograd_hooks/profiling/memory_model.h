@@ -41,7 +41,7 @@ struct MemoryTrace {
 // gradients that come to lie between them, stay in the way. The allocator then
 // empties its cache, which stalls the device for longer than any recompute. So
 // saved tensors get the same room throughout: what is left at the peak of the
-// longest measured step, when it begins with gradients, as under accumulation.
+// longest measured step.
 class MemoryModel {
  public:
   // What a step starts from.

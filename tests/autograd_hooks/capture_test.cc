@@ -13,8 +13,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "ferry/autograd_hooks/raw_saves.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/autograd_hooks/tape.h"
+#include "ferry/tests/autograd_hooks/lent_value.h"
 #include "ferry/tests/autograd_hooks/toy_trainer.h"
 #include "ferry/tests/memory/codec/samples.h"
 #include "ferry/tests/support/device_test.h"
@@ -323,71 +325,39 @@ TEST_P(CaptureTest, CopiesRunBesideCompute) {
   EXPECT_EQ(offloading, nanos(job.Capture()));
 }
 
-// A framework whose tensors are Ferry's own, with a copy as its one operation.
-class Framework {
- public:
-  explicit Framework(Job& job) : job_(job) {}
-
-  // `variant` tells its operations from those of other steps.
-  void Step(uint64_t variant = 0) {
-    internal::Tape tape(*job_.policy, Lend);
-    for (size_t i = 0; i < kLayers; ++i) {
-      const bool reported =
-          ValueOrDie(tape.Begin(variant, true, *job_.stream)) != 0;
-      const std::byte* slice = job_.input() + i * kSize;
-      const Tensor y = job_.CopyOf(slice);
-      const internal::Operand result = {y.storage().id(), y.data(), kSize,
-                                        kType, const_cast<Tensor*>(&y)};
-      const auto again = [this, slice](absl::Span<const Tensor>, Stream&) {
-        return absl::StatusOr<std::vector<Tensor>>({job_.CopyOf(slice)});
-      };
-      if (reported) {
-        FERRY_EXPECT_OK(tape.Report({"copy", {}, {&result, 1}, false, again},
-                                    *job_.stream));
-      }
-      Savable savable(y, result.identity);
-      savable.may_change = true;
-      job_.tape.push_back(ValueOrDie(job_.policy->Pack(savable, *job_.stream)));
+// The same step as a framework would report it, with a copy as its one
+// operation. `variant` tells its operations from those of other steps.
+void RecordedStep(Job& job, uint64_t variant) {
+  internal::Tape tape(*job.policy, LendValue);
+  for (size_t i = 0; i < kLayers; ++i) {
+    const uint64_t site = ValueOrDie(tape.Begin(variant, true, *job.stream));
+    const std::byte* slice = job.input() + i * kSize;
+    Value y = {job.CopyOf(slice)};
+    const auto again = [&job, slice](absl::Span<const Tensor>, Stream&) {
+      return absl::StatusOr<std::vector<Tensor>>({job.CopyOf(slice)});
+    };
+    if (site != 0) {
+      FERRY_EXPECT_OK(
+          tape.Report({"copy", {}, {y.operand()}, false, again}, *job.stream));
     }
-    FERRY_EXPECT_OK(job_.policy->Settle(*job_.stream));
-    job_.Backward();
+    internal::Loan loan = y.Lend();
+    job.tape.push_back(ValueOrDie(
+        internal::RawSaves::Pack(*job.policy, loan, y.tensor.layout(), 0,
+                                 y.operand().identity, *job.stream)));
   }
-
- private:
-  struct Owner : StorageOwner {
-    explicit Owner(Storage held) : held(std::move(held)) {}
-    // The policy has a handle of its own.
-    bool HeldElsewhere() const override { return held.use_count() > 2; }
-    Storage held;
-  };
-
-  static internal::Loan Lend(const internal::Operand& operand) {
-    const auto release = [](void* owner) { delete static_cast<Owner*>(owner); };
-    return {
-        {new Owner(static_cast<Tensor*>(operand.context)->storage()),
-         {release}},
-        operand.data,
-        operand.size,
-        [](void* owner) { return static_cast<Owner*>(owner)->HeldElsewhere(); },
-        [](internal::Loan& loan) -> std::unique_ptr<StorageOwner> {
-          return std::unique_ptr<Owner>(
-              static_cast<Owner*>(loan.context.release()));
-        }};
-  }
-
-  Job& job_;
-};
+  FERRY_EXPECT_OK(job.policy->Settle(*job.stream));
+  job.Backward();
+}
 
 TEST_P(CaptureTest, OnlyProvenOperationsAreReplayedInAGraph) {
   for (const uint64_t variant : {0, 1}) {
     SavedTensors::Options options = Budget(0);
     options.recompute = RecomputeMode::kAuto;
     Job job(stream(), options);
-    Framework framework(job);
-    for (int i = 0; i < 3; ++i) framework.Step();
+    for (int i = 0; i < 3; ++i) RecordedStep(job, 0);
     const SavedTensors::Stats before = job.policy->stats();
     const Replay replay =
-        ValueOrDie(CaptureGraph(stream(), [&] { framework.Step(variant); }));
+        ValueOrDie(CaptureGraph(stream(), [&] { RecordedStep(job, variant); }));
     const SavedTensors::Stats after = job.policy->stats();
     const size_t recomputed = after.recomputed_bytes - before.recomputed_bytes;
     const size_t offloaded = after.offloaded_bytes - before.offloaded_bytes;

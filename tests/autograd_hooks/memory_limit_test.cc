@@ -14,6 +14,7 @@
 #include "ferry/autograd_hooks/saved_tensors.h"
 #include "ferry/autograd_hooks/tape.h"
 #include "ferry/memory/base/status_macros.h"
+#include "ferry/tests/autograd_hooks/lent_value.h"
 #include "ferry/tests/autograd_hooks/toy_trainer.h"
 #include "ferry/tests/support/device_test.h"
 #include "gmock/gmock.h"
@@ -89,8 +90,9 @@ TEST_P(MemoryLimitTest, CoversWhatTheTrainerAllocatesToo) {
 }
 
 TEST_P(MemoryLimitTest, OnAFullCardEveryPassLeavesTheRoomOfTheLogits) {
-  // The most saved tensors on the device in a pass with no gradients.
-  const auto most_kept = [&](size_t limit, size_t card) {
+  // The most saved tensors on the device in a pass that begins with `existing`
+  // tensors of gradients.
+  const auto most_kept = [&](size_t limit, size_t card, size_t existing) {
     ToyTrainer toy(stream(), Limit(limit * kSize));
     const double total =
         ValueOrDie(stream().device().QueryMemory()).total_bytes;
@@ -108,13 +110,14 @@ TEST_P(MemoryLimitTest, OnAFullCardEveryPassLeavesTheRoomOfTheLogits) {
       Step(toy, 70, 20 * kSize);
     }
     toy.policy().ResetPeaks();
+    const Storage gradients = Allocate(toy, existing * kSize);
     Step(toy, 70, 20 * kSize);
     return toy.stats().peak_device_bytes / kSize;
   };
   // An eighth of the card is left for gaps, so both targets are 56 tensors.
-  EXPECT_LE(most_kept(64, 64), 56 - 16 - 20 + 2);
-  EXPECT_GE(most_kept(64, 64), 56 - 16 - 20 - 2);
-  EXPECT_GE(most_kept(56, 256), 52);
+  EXPECT_NEAR(most_kept(64, 64, 0), 56 - 20, 2);
+  EXPECT_NEAR(most_kept(64, 64, 16), 56 - 16 - 20, 2);
+  EXPECT_GE(most_kept(56, 256, 0), 52);
 }
 
 TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
@@ -168,46 +171,13 @@ TEST_P(MemoryLimitTest, ChainedFunctionsAreCutWhereTheBudgetAllows) {
   EXPECT_LE(toy.stats().recomputed_bytes - recomputed, kLength * kSize);
 }
 
-// A framework's storage, as it would show it to a Tape.
-struct Value {
-  internal::Operand operand() {
-    return {tensor.storage().id(), tensor.data(), kSize, tensor.dtype(), this};
-  }
-
-  // Its loans share one handle, so that only the framework's own count.
-  internal::Loan Lend() {
-    using Shared = std::shared_ptr<Storage>;
-    struct Owner final : StorageOwner {
-      bool HeldElsewhere() const override { return lease->IsShared(); }
-      Shared lease;
-    };
-    return {
-        {new Shared(lease),
-         {[](void* held) { delete static_cast<Shared*>(held); }}},
-        tensor.data(),
-        kSize,
-        [](void* held) { return (*static_cast<Shared*>(held))->IsShared(); },
-        [](internal::Loan& loan) -> std::unique_ptr<StorageOwner> {
-          auto owner = std::make_unique<Owner>();
-          owner->lease = *static_cast<Shared*>(loan.context.get());
-          loan.context.reset();
-          return owner;
-        }};
-  }
-
-  Tensor tensor;
-  std::shared_ptr<Storage> lease = std::make_shared<Storage>(tensor.storage());
-};
-
 class TapeTest : public MemoryLimitTest {
  protected:
   // Runs a step of six copies, and saves every second result. `meddle` may
   // write to each result unseen.
   template <typename Meddle>
   void Copies(ToyTrainer& toy, Meddle meddle) {
-    internal::Tape tape(toy.policy(), [](const internal::Operand& operand) {
-      return static_cast<Value*>(operand.context)->Lend();
-    });
+    internal::Tape tape(toy.policy(), LendValue);
     std::vector<ToyTrainer::Saved> saves;
     Value x = {toy.Make(*bytes_)};
     std::shared_ptr<const Bytes> expected = bytes_;
