@@ -13,6 +13,10 @@ namespace {
 // A share of the uncompressed size.
 constexpr double kDrift = 0.015;
 
+// A replay that waits for a copy would do so every time, and other GPUs may
+// come to share the link.
+constexpr double kLinkShare = 0.5;
+
 // Recorded operations that take less than this share of forward are not all of
 // it. The rest is compiled, say.
 constexpr double kLeastRecordedShare = 0.125;
@@ -49,6 +53,7 @@ void RemoveIdleTime(StepProfile& profile) {
 
 StepProfile AsReplayed(StepProfile profile) {
   RemoveIdleTime(profile);
+  profile.rates.download *= kLinkShare;
   for (StepProfile::Item& item : profile.items) {
     if (!MayBeCoded(item.dtype, item.span_size, item.placement)) continue;
     if (item.coded_size == 0) {

@@ -10,8 +10,8 @@ namespace ferry::internal {
 // The measured times include those in which the GPU waited for the host, and a
 // replay has none of them in which to hide copies. So if the recorded
 // operations make up the forward pass, their own times take the place of the
-// measured ones. The plan will never be revised, so compressed sizes get room
-// to drift.
+// measured ones. The plan will never be revised, so compressed sizes and PCIe
+// get a margin.
 StepProfile AsReplayed(StepProfile profile);
 
 }  // namespace ferry::internal

@@ -20,12 +20,6 @@ from workloads import Workload
 import ferry
 
 Hooks = Callable[[], AbstractContextManager[Any]]
-_OFFLOAD_SETTINGS = (
-    "enable_activation_offloading",
-    "activation_offload_separate_stream",
-    "activation_offload_sink_wait",
-    "activation_reload_prefetch",
-)
 
 
 def _mark_products(joint: torch.fx.GraphModule, inputs: object) -> torch.fx.GraphModule:
@@ -46,7 +40,8 @@ def _compiler(spec: Spec, device: torch.device) -> Callable[..., Any]:
     if spec.name == "compile":
         choices["activation_memory_budget"] = float(spec.value or 1)
     if "own_offload" in spec.options:
-        choices |= dict.fromkeys(_OFFLOAD_SETTINGS, True) | {"joint_custom_pass": _mark_products}
+        # Its option for a separate stream does not compile in PyTorch 2.11.
+        choices |= {"enable_activation_offloading": True, "joint_custom_pass": _mark_products}
     # Each variant adds a graph to the same functions.
     torch._dynamo.config.recompile_limit = 256
 

@@ -93,7 +93,10 @@ def flops(node: Node) -> int:
         result, weight = (shapes[0], shapes[2]) if is_backward else (_shape(node), shapes[1])
         return (4 if is_backward else 2) * math.prod(result) * math.prod(weight[1:])
     query, key = shapes[is_backward:][:2]
-    return (10 if is_backward else 4) * math.prod(query) * key[-2]
+    operator: Any = node.target
+    given = dict(zip((a.name for a in operator._schema.arguments), node.args, strict=False))
+    halves = 1 if (given | node.kwargs).get("is_causal") else 2
+    return halves * (5 if is_backward else 2) * math.prod(query) * key[-2]
 
 
 def _materialized(graph: Graph) -> dict[StorageWeakRef, int]:

@@ -24,7 +24,7 @@ from ferry._compile.scope import Target
 _COMPRESSED = 0.7
 _CODEC_TRAFFIC = 3.6
 # The share of forward for which copies run unnoticed.
-_HIDDEN = 0.85
+_HIDDEN = 0.8
 # What a GPU computes in the time that it takes to read a byte.
 _FLOPS_PER_BYTE = 200
 # With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.

@@ -56,9 +56,11 @@ class Partitioner(CustomPartitionerFn):
         else:
             cut = partition()
         may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
-        if active is not None and may_move and _is_too_large(cut, active, repeats):
-            moves.insert(cut)
-            gradients.accumulate_early(cut)
+        if active is not None and may_move:
+            if is_too_large := _is_too_large(cut, active, repeats):
+                moves.insert(cut)
+            if is_too_large or (repeats < 2 and costs.size_of(weights) > active.room() / 4):
+                gradients.accumulate_early(cut)
         return cut.forward, cut.backward
 
     def uuid(self) -> Any:
