@@ -160,16 +160,24 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
         return usual
     _keep_inputs_of_blocks(joint)
     candidates = [usual]
-    shares = (free * factor for factor in (1.7, 1 / _COMPRESSED, 1.2, 1, 0.7))
     settings: Any = torch._functorch.config
+
+    def try_budget(budget: float) -> None:
+        with settings.patch(
+            activation_memory_budget=budget,
+            activation_memory_budget_solver=_Solver(),
+            # The solver has its own estimates, and this estimator does nothing.
+            activation_memory_budget_runtime_estimator="testing",
+        ):
+            candidates.append(partition())
+
+    shares = (free * factor for factor in (1.7, 1 / _COMPRESSED, 1.2, 1, 0.7))
     for budget in dict.fromkeys(min(max(share, _LEAST_BUDGET), 0.99) for share in shares):
         # The partitioner often saves less than it may.
         if budget * usual.saved_bytes < candidates[-1].saved_bytes:
-            with settings.patch(
-                activation_memory_budget=budget,
-                activation_memory_budget_solver=_Solver(),
-                # The solver has its own estimates, and this estimator does nothing.
-                activation_memory_budget_runtime_estimator="testing",
-            ):
-                candidates.append(partition())
+            try_budget(budget)
+    # There may be a cut between the best and the next larger one.
+    best = min(candidates, key=pricer.price).saved_bytes
+    if larger := [cut.saved_bytes for cut in candidates if cut.saved_bytes > 1.1 * best]:
+        try_budget(0.97 * min(larger) / usual.saved_bytes)
     return min(candidates, key=pricer.price)
