@@ -69,8 +69,8 @@ struct Savable {
   // For a framework in which whoever holds a tensor may write to it unseen. The
   // storage is then copied, compressed or dropped for recompute only while
   // nothing else holds it, so every use sees every earlier write, and
-  // `identity` need not change with the contents. Under graph capture it is
-  // held as it is. All saves of a storage agree on this.
+  // `identity` need not change with the contents. In a CUDA graph that has no
+  // plan it is held as it is. All saves of a storage agree on this.
   bool may_change = false;
 };
 
@@ -101,8 +101,9 @@ class Recipe {
 // move and when. Thread-safe. Storages are dropped with no lock held.
 //
 // Unless it says so, a call blocks only while memory is being pinned.
-// Under graph capture, calls work as long as nothing has to move, and otherwise
-// fail and leave the capture intact.
+// A graph capture that begins between two steps gets a plan of its own, whose
+// moves become nodes of the graph (docs/cuda_graphs.md). In any other capture,
+// a call that would have to move a tensor fails and leaves the capture intact.
 class SavedTensors {
  public:
   using Options = SavedTensorOptions;

@@ -75,6 +75,10 @@ struct Stored : Payload {
   std::shared_ptr<StoredRecipe> recipe;
   // Those of its handles that are inputs of recorded operations.
   absl::InlinedVector<SavedView*, 2> readers;
+  // It was saved under capture, so each replay makes its recipe's inputs anew.
+  bool is_replayed = false;
+  // It has then been recomputed outside any graph.
+  bool may_be_stale = false;
 };
 
 // One save, which the copies of a SavedTensor share.

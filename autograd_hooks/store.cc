@@ -239,6 +239,7 @@ absl::Status Store::SaveNew(Call& call, const SavedView& view,
   const bool has_bytes = source.storage != nullptr || source.loan != nullptr;
   stored.is_intermediate = view.purpose == SavedView::For::kOperation;
   stored.capture = GraphOf(call);
+  stored.is_replayed = call.may_be_capturing;
   stored.size = source.size;
   stored.dtype = source.layout.dtype();
   if (has_bytes) {
@@ -359,8 +360,8 @@ absl::StatusOr<Tensor> Store::Restore(Call& call, const SavedView& view,
   {
     const MutexLock lock(&mutex_);
     mover_.Bind(call);
-    if (capture_.id != 0 || stored.capture != 0) {
-      FERRY_RETURN_IF_ERROR(BeforeCapturedUse(call, stored));
+    if (capture_.id != 0 || stored.is_replayed) {
+      FERRY_RETURN_IF_ERROR(BeforeCapturedUse(call, view));
     }
     FERRY_RETURN_IF_ERROR(RecordUse(call, view));
     missing = stored.recomputable && stored.device == Form::kNone;

@@ -110,8 +110,9 @@ class Store : public std::enable_shared_from_this<Store> {
     return &call.stream == capture_.stream ? capture_.id : 0;
   }
   void AfterCapturedSave(Stored& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status BeforeCapturedUse(Call& call, const Stored& stored)
+  absl::Status BeforeCapturedUse(Call& call, const SavedView& view)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status DropStaleResults() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::Status EnterStep(Call& call, const StepProfile::Item* next)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -8,7 +8,9 @@
 //
 // The host does not see replays. Bytes that it brought back outside the graph
 // would be stale after the next one, so an entry that the graph moves can be
-// used only in that graph. All others that it saves stay where they are.
+// used only in that graph. All others that it saves stay where they are. For
+// the same reason, what a declared recipe recomputes outside any graph serves
+// one use.
 
 #include <cstdint>
 
@@ -52,16 +54,31 @@ void Store::AfterCapturedSave(Stored& stored) {
   }
 }
 
-absl::Status Store::BeforeCapturedUse(Call& call, const Stored& stored) {
+absl::Status Store::BeforeCapturedUse(Call& call, const SavedView& view) {
   FERRY_RETURN_IF_ERROR(FollowCapture(call));
+  const Stored& stored = *view.stored;
   const bool left =
       stored.moved_in_graph || (stored.recomputable && stored.may_change);
-  if (!left || stored.capture == GraphOf(call)) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "this saved tensor is offloaded, compressed or recomputed by the CUDA "
-      "graph that saved it, and cannot be used outside that graph or on "
-      "another "
-      "stream; capture forward and backward in one graph");
+  if (left && stored.capture != GraphOf(call)) {
+    return absl::FailedPreconditionError(
+        "this saved tensor is offloaded, compressed or recomputed by the CUDA "
+        "graph that saved it, and cannot be used outside that graph or on "
+        "another stream; capture forward and backward in one graph");
+  }
+  const bool may_be_stale =
+      stored.is_replayed && stored.recomputable &&
+      view.purpose == SavedView::For::kBackward &&
+      (stored.capture == 0 || stored.capture != capture_.id);
+  return may_be_stale ? DropStaleResults() : absl::OkStatus();
+}
+
+absl::Status Store::DropStaleResults() {
+  for (const auto& [identity, stored] : stored_) {
+    if (stored->may_be_stale) {
+      FERRY_RETURN_IF_ERROR(scheduler_.DropResult(*stored));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ferry::internal

@@ -385,6 +385,7 @@ absl::Status Store::RunRecipe(Call& call, const StoredRecipe& recipe,
     if (made == nullptr) continue;
     made->Hold(replay.results[wanted.output.index].storage(), call.stream);
     made->may_offload = recipe.is_operation();
+    made->may_be_stale = made->is_replayed && capture_.id == 0;
     scheduler_.Recomputed(*made);
     named = made;
   }

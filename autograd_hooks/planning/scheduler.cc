@@ -304,10 +304,14 @@ absl::Status Scheduler::PrepareReplay(size_t size) {
 }
 
 absl::Status Scheduler::DropIfSpent(Entry& entry) {
-  const bool spent = entry.recomputable && entry.device != Form::kNone &&
-                     !entry.unfinished && entry.saves == 0 &&
-                     entry.unread == 0 && entry.busy == 0;
-  return spent ? Drop(entry) : absl::OkStatus();
+  const bool spent = entry.saves == 0 && entry.unread == 0;
+  return spent ? DropResult(entry) : absl::OkStatus();
+}
+
+absl::Status Scheduler::DropResult(Entry& entry) {
+  const bool is_idle = entry.recomputable && entry.device != Form::kNone &&
+                       !entry.unfinished && entry.busy == 0;
+  return is_idle ? Drop(entry) : absl::OkStatus();
 }
 
 inline bool Scheduler::StaysInPlace(const Entry& entry) const {

@@ -141,6 +141,8 @@ class Scheduler {
 
   // Drops a recomputed entry if nothing is going to read it.
   absl::Status DropIfSpent(Entry& entry);
+  // The same even if something is, so that it is recomputed again.
+  absl::Status DropResult(Entry& entry);
 
   // Using an entry takes two calls, between which the caller can free what was
   // evicted. The first only evicts. The second makes the entry's bytes

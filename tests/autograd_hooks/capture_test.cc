@@ -123,6 +123,15 @@ class Job {
     };
   }
 
+  // Backward, but keeps the tape.
+  void ReadTape() const {
+    for (size_t i = tape.size(); i-- > 0;) {
+      const Tensor x = ValueOrDie(SavedTensors::Unpack(tape[i], *stream));
+      FERRY_EXPECT_OK(
+          stream->Copy({output_.data() + i * kSize, x.data(), kSize}));
+    }
+  }
+
   const std::byte* input() const { return input_.data(); }
   uint64_t pinned() const { return engine->pinned_pool().stats().live_bytes; }
 
@@ -281,6 +290,29 @@ TEST_P(CaptureTest, WhatAGraphMovesIsRefusedOutsideIt) {
   job.Steps(2);
   job.ExpectOutput();
   FERRY_EXPECT_OK(SavedTensors::Unpack(captured.back(), stream()));
+}
+
+TEST_P(CaptureTest, WhatIsRecomputedOutsideAGraphFollowsItsReplays) {
+  for (const int warm_up : {0, 3}) {
+    SCOPED_TRACE(warm_up);
+    Job job(stream(), Budget(kUnlimited));
+    job.recomputes = true;
+    job.Steps(warm_up);
+    const Replay forward =
+        ValueOrDie(CaptureGraph(stream(), [&] { job.Forward(); }));
+    for (int i = 0; i < 3; ++i) {
+      job.Load(Pattern::kNoise);
+      FERRY_ASSERT_OK(forward());
+      job.ReadTape();
+      job.ExpectOutput();
+    }
+    const Replay backward =
+        ValueOrDie(CaptureGraph(stream(), [&] { job.ReadTape(); }));
+    job.Load(Pattern::kNoise);
+    FERRY_ASSERT_OK(forward());
+    FERRY_ASSERT_OK(backward());
+    job.ExpectOutput();
+  }
 }
 
 TEST_P(CaptureTest, AStepThatDiffersFromItsWarmUpIsRightAndWarnsOnce) {
