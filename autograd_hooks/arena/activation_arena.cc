@@ -196,7 +196,7 @@ absl::Status ActivationArena::Need(int layer) {
   FERRY_RETURN_IF_ERROR(state.mover.Await(slot));
   Phase& phase = state.layers[layer].phase;
   if (phase == Phase::kFetched) {
-    FERRY_RETURN_IF_ERROR(state.mover.Decompress(slot, state.RangesOf(layer)));
+    FERRY_RETURN_IF_ERROR(state.mover.Decompress(state.RangesOf(layer)));
   }
   phase = Phase::kInUse;
   return absl::OkStatus();
@@ -213,6 +213,15 @@ absl::Status ActivationArena::Done(int layer) {
     return absl::OkStatus();
   }
   return state.Fetch(before);
+}
+
+absl::Status ActivationArena::EndStep() {
+  State& state = *state_;
+  for (int slot = 0; slot < state.slots; ++slot) {
+    FERRY_RETURN_IF_ERROR(state.mover.Await(slot));
+  }
+  while (state.end > 0) state.Forget(--state.end);
+  return absl::OkStatus();
 }
 
 }  // namespace ferry

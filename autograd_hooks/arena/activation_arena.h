@@ -55,6 +55,11 @@ class ActivationArena {
   // before starts to come back.
   absl::Status Done(int layer);
 
+  // Forgets all layers. Work queued from now on may use the slots in any way.
+  // Only a pass that stops early needs this, as above frozen layers: it leaves
+  // copies under way.
+  absl::Status EndStep();
+
  private:
   struct State;
 

@@ -51,15 +51,22 @@ absl::Status RangeMover::Aim(Range& range, std::byte* data, size_t size,
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> RangeMover::IsCapturing() {
-  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream_->IsCapturing());
-  ever_captured_ |= capturing;
-  return capturing;
+const RangeMover::Route* RangeMover::FrozenRoute(const Range& range) {
+  for (const Route& route : range.frozen) {
+    if (route.data == range.data && route.size == range.size &&
+        route.dtype == range.dtype) {
+      return &route;
+    }
+  }
+  return nullptr;
 }
 
-void RangeMover::Replace(Storage& storage, Storage larger) {
-  if (ever_captured_ && storage) retired_.push_back(storage);
-  storage = std::move(larger);
+absl::StatusOr<bool> RangeMover::FreezeIfCapturing(Range& range) {
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream_->IsCapturing());
+  if (capturing && FrozenRoute(range) == nullptr) {
+    range.frozen.push_back(static_cast<const Route&>(range));
+  }
+  return capturing;
 }
 
 absl::Status RangeMover::Pin(Storage& storage, size_t size) {
@@ -67,7 +74,7 @@ absl::Status RangeMover::Pin(Storage& storage, size_t size) {
   FERRY_ASSIGN_OR_RETURN(Storage larger, engine_->pinned_pool().Allocate(size));
   // Kernels and replays of graphs leave no fence on the memory that they use.
   larger.RecordStream(*stream_);
-  Replace(storage, std::move(larger));
+  storage = std::move(larger);
   return absl::OkStatus();
 }
 
@@ -92,8 +99,8 @@ absl::Status RangeMover::LearnFraction(Range& range) {
   return absl::OkStatus();
 }
 
-absl::Status RangeMover::Compress(Storage& staging, Range& range,
-                                  bool capturing) {
+absl::Status RangeMover::ChooseCapacity(Storage& staging, Range& range,
+                                        bool capturing) {
   FERRY_RETURN_IF_ERROR(LearnFraction(range));
   const double fraction =
       range.fraction > 0 ? range.fraction
@@ -104,12 +111,17 @@ absl::Status RangeMover::Compress(Storage& staging, Range& range,
   if (staging.size() < capacity) {
     // What a graph allocates, it has to free.
     if (capturing) return absl::OkStatus();
-    FERRY_ASSIGN_OR_RETURN(Storage larger,
+    FERRY_ASSIGN_OR_RETURN(staging,
                            engine_->allocator().Allocate(capacity, *stream_));
-    Replace(staging, std::move(larger));
   }
   FERRY_RETURN_IF_ERROR(
       Pin(range.spill, SpillSize(range.dtype, range.size, capacity)));
+  range.capacity = capacity;
+  range.staging = staging;
+  return absl::OkStatus();
+}
+
+absl::Status RangeMover::Compress(Range& range, bool capturing) {
   const bool measures = !capturing && range.measured.empty();
   Tensor coded_size;
   if (measures) {
@@ -118,22 +130,21 @@ absl::Status RangeMover::Compress(Storage& staging, Range& range,
                            Tensor::View(range.coded_size, DType::kUInt64, {}));
   }
   const Storage plain = Wrap(range.data, range.size);
-  FERRY_RETURN_IF_ERROR(codec_.Encode({&plain, 0, range.size, range.dtype},
-                                      Wrap(staging.data(), capacity),
-                                      range.spill, *stream_, coded_size));
-  range.capacity = capacity;
+  FERRY_RETURN_IF_ERROR(
+      codec_.Encode({&plain, 0, range.size, range.dtype},
+                    Wrap(range.staging.data(), range.capacity), range.spill,
+                    *stream_, coded_size));
   if (!measures) return absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(range.measured, stream_->Record());
   range.measured_size = range.size;
   return absl::OkStatus();
 }
 
-absl::Status RangeMover::Copy(Slot& slot, size_t index, const Range& range,
-                              bool to_device) {
+absl::Status RangeMover::Copy(Slot& slot, Range& range, bool to_device) {
   const bool coded = range.capacity > 0;
-  std::byte* data = coded ? slot.staging[index].data() : range.data;
+  std::byte* data = coded ? range.staging.data() : range.data;
   const size_t size = coded ? range.capacity : range.size;
-  FERRY_ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, FreezeIfCapturing(range));
   if (capturing) {
     std::byte* host = range.host.data();
     FERRY_ASSIGN_OR_RETURN(
@@ -154,35 +165,41 @@ absl::Status RangeMover::Copy(Slot& slot, size_t index, const Range& range,
 }
 
 absl::Status RangeMover::Offload(int slot, size_t index, Range& range) {
-  FERRY_ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
-  range.capacity = 0;
-  if (compresses_ && MayBeCoded(range.dtype, range.size, Placement::kOffload)) {
-    std::vector<Storage>& staging = slots_[slot].staging;
-    if (staging.size() <= index) staging.resize(index + 1);
-    FERRY_RETURN_IF_ERROR(Compress(staging[index], range, capturing));
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, stream_->IsCapturing());
+  if (const Route* frozen = FrozenRoute(range)) {
+    static_cast<Route&>(range) = *frozen;
+  } else {
+    range.capacity = 0;
+    range.staging.Reset();
+    if (compresses_ &&
+        MayBeCoded(range.dtype, range.size, Placement::kOffload)) {
+      std::vector<Storage>& staging = slots_[slot].staging;
+      if (staging.size() <= index) staging.resize(index + 1);
+      FERRY_RETURN_IF_ERROR(ChooseCapacity(staging[index], range, capturing));
+    }
+    FERRY_RETURN_IF_ERROR(
+        Pin(range.host, range.capacity > 0 ? range.capacity : range.size));
   }
-  FERRY_RETURN_IF_ERROR(
-      Pin(range.host, range.capacity > 0 ? range.capacity : range.size));
-  return Copy(slots_[slot], index, range, /*to_device=*/false);
+  if (range.capacity > 0) FERRY_RETURN_IF_ERROR(Compress(range, capturing));
+  return Copy(slots_[slot], range, /*to_device=*/false);
 }
 
-absl::Status RangeMover::Fetch(int slot, absl::Span<const Range> ranges) {
+absl::Status RangeMover::Fetch(int slot, absl::Span<Range> ranges) {
   FERRY_RETURN_IF_ERROR(Await(slot));
-  for (size_t i = 0; i < ranges.size(); ++i) {
-    FERRY_RETURN_IF_ERROR(Copy(slots_[slot], i, ranges[i], /*to_device=*/true));
+  for (Range& range : ranges) {
+    FERRY_RETURN_IF_ERROR(Copy(slots_[slot], range, /*to_device=*/true));
   }
   return absl::OkStatus();
 }
 
-absl::Status RangeMover::Decompress(int slot, absl::Span<const Range> ranges) {
-  for (size_t i = 0; i < ranges.size(); ++i) {
-    const Range& range = ranges[i];
+absl::Status RangeMover::Decompress(absl::Span<Range> ranges) {
+  for (Range& range : ranges) {
     if (range.capacity == 0) continue;
+    FERRY_RETURN_IF_ERROR(FreezeIfCapturing(range).status());
     const Storage plain = Wrap(range.data, range.size);
-    FERRY_RETURN_IF_ERROR(
-        Codec::Decode({&plain, 0, range.size, range.dtype},
-                      Wrap(slots_[slot].staging[i].data(), range.capacity),
-                      range.spill, *stream_));
+    FERRY_RETURN_IF_ERROR(Codec::Decode(
+        {&plain, 0, range.size, range.dtype},
+        Wrap(range.staging.data(), range.capacity), range.spill, *stream_));
   }
   return absl::OkStatus();
 }

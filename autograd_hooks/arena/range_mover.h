@@ -23,14 +23,22 @@ namespace ferry::internal {
 // work of one stream, in a CUDA graph or outside one. Thread-compatible.
 class RangeMover {
  public:
-  // A range, and where it waits. The memory serves one step after another.
-  struct Range {
+  // Some bytes, and the memory that they pass through.
+  struct Route {
     std::byte* data = nullptr;
     size_t size = 0;
     DType dtype = DType::kBytes;
     size_t capacity = 0;  // Of its compressed form, or 0 if it has none.
+    Storage staging;
     Storage host;
     Storage spill;
+  };
+
+  // Its memory serves one step after another.
+  struct Range : Route {
+    // Those that graphs use. The same bytes always take the same one again,
+    // since forward and backward need not be in one graph, or both in any.
+    std::vector<Route> frozen;
 
     double fraction = 0;  // What compression leaves of it, or 0 if not known.
     uint32_t offloads = 0;
@@ -53,8 +61,8 @@ class RangeMover {
   absl::Status Offload(int slot, size_t index, Range& range);
 
   // Starts copying all of a layer's ranges back. Await and Decompress follow.
-  absl::Status Fetch(int slot, absl::Span<const Range> ranges);
-  absl::Status Decompress(int slot, absl::Span<const Range> ranges);
+  absl::Status Fetch(int slot, absl::Span<Range> ranges);
+  absl::Status Decompress(absl::Span<Range> ranges);
 
   // Makes the stream wait for the slot's copies.
   absl::Status Await(int slot);
@@ -72,13 +80,14 @@ class RangeMover {
   Storage Wrap(void* data, size_t size) const {
     return Storage::WrapDevice(data, size, *stream_);
   }
-  absl::StatusOr<bool> IsCapturing();
+  static const Route* FrozenRoute(const Range& range);
+  // Says whether the stream is capturing, and then freezes the range's route.
+  absl::StatusOr<bool> FreezeIfCapturing(Range& range);
   absl::Status Pin(Storage& storage, size_t size);
-  void Replace(Storage& storage, Storage larger);
   static absl::Status LearnFraction(Range& range);
-  absl::Status Compress(Storage& staging, Range& range, bool capturing);
-  absl::Status Copy(Slot& slot, size_t index, const Range& range,
-                    bool to_device);
+  absl::Status ChooseCapacity(Storage& staging, Range& range, bool capturing);
+  absl::Status Compress(Range& range, bool capturing);
+  absl::Status Copy(Slot& slot, Range& range, bool to_device);
 
   const std::shared_ptr<TransferEngine> engine_;
   const std::shared_ptr<Stream> stream_;
@@ -86,8 +95,6 @@ class RangeMover {
   Codec codec_;
   std::vector<Slot> slots_;
   GraphNode last_node_;
-  bool ever_captured_ = false;
-  std::vector<Storage> retired_;  // Outgrown, but a graph may use them.
 };
 
 }  // namespace ferry::internal

@@ -2,6 +2,7 @@
 #include <cstdint>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -149,6 +150,50 @@ TEST_P(ArenaTest, RandomProgramsGetBackWhatTheyWrote) {
       trainer.ExpectOutput();
     }
   }
+}
+
+TEST_P(ArenaTest, AnyForwardPassServesAnyBackwardPass) {
+  if (device().kind() == DeviceKind::kHost) GTEST_SKIP() << "no capture";
+  for (const int warm_up : {0, 3}) {
+    ArenaTrainer trainer(
+        stream(),
+        {.layers = 6, .slots = 2, .compression = Compression::kLossless});
+    for (int i = 0; i < warm_up; ++i) trainer.Step();
+    const auto forward = [&] { trainer.Forward(6); };
+    forward();
+    const Replay backward =
+        ValueOrDie(CaptureGraph(stream(), [&] { trainer.Backward(6); }));
+    for (const Pattern pattern :
+         {Pattern::kSparse, Pattern::kSparse, Pattern::kNoise}) {
+      trainer.Load(pattern);
+      forward();
+      FERRY_ASSERT_OK(backward());
+      trainer.ExpectOutput();
+      const size_t split = std::exchange(trainer.split, kLayerSize / 2);
+      trainer.Step();
+      trainer.split = split;
+      trainer.Load(pattern);
+      FERRY_ASSERT_OK(ValueOrDie(CaptureGraph(stream(), forward))());
+      FERRY_ASSERT_OK(backward());
+      trainer.ExpectOutput();
+    }
+  }
+}
+
+TEST_P(ArenaTest, AfterAPassThatStopsEarlyEndStepFreesTheSlots) {
+  ArenaTrainer trainer(stream(), {.layers = 8, .slots = 3});
+  trainer.Forward(8);
+  trainer.Backward(8, 4);
+  FERRY_ASSERT_OK(trainer.arena->EndStep());
+  for (int i = 0; i < 3; ++i) {
+    FERRY_EXPECT_OK(stream().Fill(trainer.SlotOf(i), 9, kLayerSize));
+  }
+  FERRY_EXPECT_ERROR(trainer.arena->Need(3), kFailedPrecondition,
+                     "holds nothing");
+  if (device().kind() == DeviceKind::kHost) return;
+  FERRY_ASSERT_OK(
+      ValueOrDie(CaptureGraph(stream(), [&] { trainer.Step(); }))());
+  trainer.ExpectOutput();
 }
 
 TEST_P(ArenaTest, TheLastLayersStayAndCompressionLearnsItsSizes) {
