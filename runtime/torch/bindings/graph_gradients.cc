@@ -14,8 +14,11 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -73,45 +76,64 @@ class DropAccumulated final : public autograd::FunctionPreHook {
   std::unordered_map<int, const void*> expected_;
 };
 
-// The node that takes this gradient from `graph`, if there is exactly one.
+// The node that takes the gradient of `graph`'s input number `index`, if that
+// is the weight itself.
 autograd::AccumulateGrad* FindAccumulator(const autograd::Node& graph,
+                                          int64_t index,
                                           const at::Tensor& gradient,
                                           const at::Tensor& weight) {
-  autograd::AccumulateGrad* found = nullptr;
-  for (const autograd::Edge& edge : graph.next_edges()) {
-    auto* node = dynamic_cast<autograd::AccumulateGrad*>(edge.function.get());
-    if (node == nullptr || !IsPlain(node->variable) ||
-        node->variable.const_data_ptr() != weight.const_data_ptr() ||
-        node->variable.sizes() != gradient.sizes()) {
-      continue;
-    }
-    if (found != nullptr) return nullptr;
-    found = node;
-  }
-  return found;
+  if (std::cmp_greater_equal(index, graph.num_outputs())) return nullptr;
+  auto* node = dynamic_cast<autograd::AccumulateGrad*>(
+      graph.next_edge(index).function.get());
+  const bool is_weight =
+      node != nullptr && IsPlain(node->variable) &&
+      node->variable.const_data_ptr() == weight.const_data_ptr() &&
+      node->variable.sizes() == gradient.sizes();
+  return is_weight ? node : nullptr;
+}
+
+// PyTorch hands out some members of the running pass, but not the pass.
+autograd::GraphTask& CurrentPass() {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  constexpr size_t kOffset = offsetof(autograd::GraphTask, exec_info_);
+#pragma GCC diagnostic pop
+  const auto* member = reinterpret_cast<const std::byte*>(
+      autograd::get_current_graph_task_exec_info());
+  return *reinterpret_cast<autograd::GraphTask*>(
+      const_cast<std::byte*>(member - kOffset));
 }
 
 // With a second gradient, the sum would be rounded in another order.
-bool HasOtherSource(const autograd::Node& accumulator,
-                    const autograd::Node& graph) {
-  struct Targets {
-    int task = -1;
-    std::unordered_map<const autograd::Node*, int> edges;
-  };
-  thread_local Targets targets;
-  const auto& nodes = *autograd::get_current_graph_task_nodes_in_graph();
-  const int task = autograd::get_current_graph_task_id();
-  if (std::exchange(targets.task, task) != task) {
-    targets.edges.clear();
-    for (const autograd::Node* node : nodes) {
-      for (const autograd::Edge& edge : node->next_edges()) {
-        ++targets.edges[edge.function.get()];
-      }
-    }
+bool HasOtherSource(autograd::Node& accumulator) {
+  autograd::GraphTask& pass = CurrentPass();
+  const std::lock_guard lock(pass.mutex_);
+  const auto awaited = pass.dependencies_.find(&accumulator);
+  return awaited == pass.dependencies_.end() || awaited->second != 1 ||
+         pass.not_ready_.contains(&accumulator);
+}
+
+// DDP's hooks, which are in C++, look only at their own weight's `.grad`.
+bool HasHooks(const autograd::Edge& edge) {
+  auto* node = dynamic_cast<autograd::AccumulateGrad*>(edge.function.get());
+  return node != nullptr &&
+         (!node->tensor_pre_hooks().empty() ||
+          node->tensor_post_acc_grad_hooks() != nullptr ||
+          !std::ranges::all_of(node->post_hooks(), [](const auto& hook) {
+            return dynamic_cast<autograd::utils::LambdaPostHook*>(hook.get());
+          }));
+}
+
+// A hook on any of the graph's weights might look at the others' gradients.
+bool IsWatched(const autograd::Node& graph) {
+  thread_local std::pair<int, const autograd::Node*> asked;
+  thread_local bool answer = false;
+  const std::pair question(autograd::get_current_graph_task_id(), &graph);
+  if (std::exchange(asked, question) != question) {
+    answer = !graph.post_hooks().empty() ||
+             std::ranges::any_of(graph.next_edges(), HasHooks);
   }
-  // The first node is not among those that the graph lists.
-  const bool is_listed = nodes.contains(const_cast<autograd::Node*>(&graph));
-  return targets.edges[&accumulator] != (is_listed ? 1 : 0);
+  return answer;
 }
 
 bool IsLike(const at::Tensor& sum, const at::Tensor& gradient) {
@@ -131,22 +153,19 @@ bool RunsOnCurrentStream(const autograd::Node& node, c10::Device device) {
 }
 
 at::Tensor AccumulateInGraph(const at::Tensor& gradient,
-                             const at::Tensor& weight,
+                             const at::Tensor& weight, int64_t index,
                              c10::IntArrayRef /*strides*/) {
   const auto graph = autograd::get_current_node();
   const auto* chosen = autograd::get_current_graph_task_exec_info();
   // torch.autograd.grad, or backward with `inputs`, chooses among the nodes.
   if (graph == nullptr || chosen == nullptr || !chosen->empty() ||
-      c10::GradMode::is_enabled() || !IsPlain(weight) ||
-      !graph->post_hooks().empty()) {
+      c10::GradMode::is_enabled() || !IsPlain(weight) || IsWatched(*graph)) {
     return gradient;
   }
-  autograd::AccumulateGrad* node = FindAccumulator(*graph, gradient, weight);
+  autograd::AccumulateGrad* node =
+      FindAccumulator(*graph, index, gradient, weight);
   if (node == nullptr || !IsLike(node->variable.grad(), gradient) ||
-      !node->tensor_pre_hooks().empty() ||
-      node->tensor_post_acc_grad_hooks() != nullptr ||
-      !RunsOnCurrentStream(*node, gradient.device()) ||
-      HasOtherSource(*node, *graph)) {
+      !RunsOnCurrentStream(*node, gradient.device()) || HasOtherSource(*node)) {
     return gradient;
   }
   DropAccumulated* hook = DropAccumulated::Of(*node);
@@ -160,9 +179,11 @@ at::Tensor AccumulateInGraph(const at::Tensor& gradient,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(ferry, library) {
-  // `weight` starts where the weight does. `strides` are the gradient's.
+  // `weight` starts where the weight does, which is number `index` among the
+  // tensors that forward takes. `strides` are the gradient's.
   library.def(
-      "accumulate(Tensor gradient, Tensor weight, int[] strides) -> Tensor");
+      "accumulate(Tensor gradient, Tensor weight, int index, int[] strides) -> "
+      "Tensor");
 }
 
 TORCH_LIBRARY_IMPL(ferry, CompositeExplicitAutograd, library) {

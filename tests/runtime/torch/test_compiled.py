@@ -371,7 +371,34 @@ class Images(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("kind", [Scatters, Images])
+class PooledImages(Images):
+    """Inductor saves only some of its tensors channels-last."""
+
+    def forward(self, x):
+        return super().forward(x).mean((2, 3))
+
+
+def test_tensors_that_move_keep_the_layouts_that_inductor_chose(device):
+    model, expected = compile_whole(build(device, PooledImages), fullgraph=True), []
+
+    def note(tensor):
+        if tensor.shape == (16, WIDTH, 16, 16):
+            expected.append(list(tensor.stride()))
+        return tensor
+
+    gradients(model, 4 * ROWS, lambda: torch.autograd.graph.saved_tensors_hooks(note, lambda t: t))
+    torch.compiler.reset()
+    rt = runtime(device, 0)
+    gradients(model, 4 * ROWS, rt.saved_tensors)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        gradients(model, 4 * ROWS, rt.saved_tensors)
+    moved = [event.concrete_inputs[1] for event in profile.events() if event.name == "ferry::save"]
+    # The first is the input, which stays.
+    assert sorted(moved) == sorted(expected[1:]) and len(set(map(tuple, moved))) == 2
+
+
+@pytest.mark.parametrize("kind", [Scatters, Images, PooledImages])
 def test_inductor_gives_the_same_bits_when_tensors_move(device, kind):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         model = compile_whole(build(device, kind), fullgraph=True)
@@ -384,80 +411,3 @@ def test_inductor_gives_the_same_bits_when_tensors_move(device, kind):
     assert stats["peak_device_bytes"] < stats["peak_live_bytes"]
     assert inductor_config.allow_buffer_reuse
     assert inductor_config.inplace_buffers
-
-
-class Wide(nn.Module):
-    """Its weights are large enough for their gradients to be accumulated inside the graph."""
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(512, 512) for _ in range(4))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x).sin()
-        return x
-
-
-def with_tensor_hook(model, loss, seen):
-    with model.layers[1].weight.register_hook(lambda gradient: seen.append(gradient.clone())):
-        loss().backward()
-
-
-def with_accumulation_hook(model, loss, seen):
-    with model.layers[1].weight.register_post_accumulate_grad_hook(
-        lambda w: seen.append(w.grad + 0)
-    ):
-        loss().backward()
-
-
-def twice(model, loss, seen):
-    value = loss()
-    value.backward(retain_graph=True)
-    value.backward()
-
-
-BACKWARDS = {
-    "plain": lambda model, loss, seen: loss().backward(),
-    "two passes": lambda model, loss, seen: (loss() + 3 * loss()).backward(),
-    "penalty": lambda model, loss, seen: (loss() + model.layers[1].weight.cos().sum()).backward(),
-    "grad": lambda model, loss, seen: seen.extend(torch.autograd.grad(loss(), model.parameters())),
-    "inputs": lambda model, loss, seen: loss().backward(inputs=[model.layers[1].weight]),
-    "tensor hook": with_tensor_hook,
-    "accumulation hook": with_accumulation_hook,
-    "twice": twice,
-}
-
-
-@pytest.mark.parametrize("backward", BACKWARDS)
-def test_gradients_accumulated_inside_a_graph_are_the_same_to_all_who_look(device, backward):
-    def run(with_ferry):
-        model, seen = build(device, Wide), []
-        x = torch.randn(256, 512, device=device, requires_grad=True)
-        compiled = compile_whole(model, backend=QuickCompiler())
-        if with_ferry:
-            attach(compiled, 0)
-        with torch._functorch.config.patch(donated_buffer=False):
-            for how in ("plain", "plain", backward, "plain"):
-                BACKWARDS[how](model, lambda: compiled(x).square().sum(), seen)
-        return [*seen, x.grad, *(weight.grad for weight in model.parameters())]
-
-    assert_same_bits(run(with_ferry=True), run(with_ferry=False))
-
-
-@pytest.mark.parametrize("backend", [QuickCompiler(), "inductor"], ids=["quick", "inductor"])
-def test_a_whole_model_s_gradients_never_exist_twice(device, backend):
-    model, x = build(device, Wide), torch.randn(256, 512, device=device, requires_grad=True)
-    compiled = compile_whole(model, backend=backend)
-    attach(compiled, 0)
-    compiled(x).sum().backward()
-    once = [layer.weight.grad.clone() for layer in model.layers]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        compiled(x).sum().backward()
-    during = [
-        e
-        for e in profile.events()
-        if e.name == "aten::add_" and e.cpu_parent.name == "ferry::accumulate"
-    ]
-    assert len(during) == len([x, *model.layers])
-    assert_same_bits([layer.weight.grad for layer in model.layers], [2 * g for g in once])

@@ -20,15 +20,17 @@ _fallback: Any = lowering.fallback_handler
 _ACCUMULATE = _ferry.accumulate.default
 
 
-def _like(gradient: torch.Tensor, weight: torch.Tensor, strides: list[int]) -> torch.Tensor:
+def _like(
+    gradient: torch.Tensor, weight: torch.Tensor, index: int, strides: list[int]
+) -> torch.Tensor:
     return gradient.new_empty_strided(gradient.shape, strides)
 
 
-def _lower(gradient: Any, weight: Any, strides: list[int]) -> Any:
+def _lower(gradient: Any, weight: Any, index: int, strides: list[int]) -> Any:
     # The operator may return its argument.
     moves.forbid_reuse()
     gradient = ir.ExternKernel.require_exact_strides(gradient, strides)
-    return _fallback(_ACCUMULATE, add_to_fallback_set=False)(gradient, weight, strides)
+    return _fallback(_ACCUMULATE, add_to_fallback_set=False)(gradient, weight, index, strides)
 
 
 torch.library.register_fake(_ACCUMULATE, _like)
@@ -50,6 +52,11 @@ def accumulate_early(cut: Cut) -> None:
     inputs = {
         node.meta.get("desc"): node for node in cut.forward.graph.find_nodes(op="placeholder")
     }
+    tensors = [
+        node
+        for node in cut.forward.graph.find_nodes(op="placeholder")
+        if torch.is_tensor(node.meta.get("val"))
+    ]
     given = {_start(node): node for node in graph.find_nodes(op="placeholder") if _start(node)}
     output = graph.output_node()
     results: Any = output.args[0]
@@ -63,7 +70,8 @@ def accumulate_early(cut: Cut) -> None:
             gradient = node.meta["val"]
             strides = list(gradient.stride())
             with graph.inserting_after(node), gradient.fake_mode:
-                value = _like(gradient, gradient, strides)
-                results[index] = moves.call(graph, value, _ACCUMULATE, node, weight, strides)
+                arguments = (tensors.index(source), strides)
+                value = _like(gradient, gradient, *arguments)
+                results[index] = moves.call(graph, value, _ACCUMULATE, node, weight, *arguments)
     output.args = (tuple(results),)
     cut.backward.recompile()

@@ -7,13 +7,15 @@ Note [Receipts].
 from __future__ import annotations
 
 import contextlib
+import types
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch._dynamo.callback import callback_handler
 from torch._inductor import config, ir, lowering
 from torch._inductor.graph import GraphLowering
-from torch._prims_common import make_channels_last_strides_for
+from torch._prims_common import is_non_overlapping_and_dense, make_channels_last_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, has_free_unbacked_symbols
 
@@ -107,7 +109,7 @@ def _save(graph: Graph, node: Node, prefers_channels_last: bool) -> Node:
     tensor = node.meta["val"]
     strides = list(tensor.stride())
     is_image = prefers_channels_last and tensor.dim() == 4 and not has_free_symbols(tensor)
-    if is_image and tensor.is_contiguous():
+    if is_image and is_non_overlapping_and_dense(tensor):
         strides = list(make_channels_last_strides_for(tensor.shape))
     arguments = [
         stride if isinstance(stride, int) else call(graph, stride, _aten.sym_stride.int, node, dim)
@@ -151,17 +153,23 @@ def _restore(graph: Graph, receipts: dict[str, Node]) -> None:
             call(graph, None, _PROTECT, node)
 
 
+def _channels_last(forward: torch.fx.GraphModule) -> Container[Node]:
+    """Inductor saves these in that layout. Another would change the order of backward's sums."""
+    if not GraphLowering.decide_layout_opt(forward, is_inference=False):
+        return ()
+    stand_in: Any = types.SimpleNamespace(module=forward)
+    return GraphLowering.find_nodes_prefer_channels_last(stand_in)
+
+
 def insert(cut: Cut) -> None:
-    forward = cut.forward.graph
-    # Inductor gives the images of a convolutional net this layout, whatever the program's is.
-    channels_last = GraphLowering.decide_layout_opt(cut.forward, is_inference=False)
+    forward, channels_last = cut.forward.graph, _channels_last(cut.forward)
     nodes, lives, receipts = list(forward.nodes), costs.lives(forward), {}
     needed = {node.name for node in cut.backward.graph.find_nodes(op="placeholder") if node.users}
     for node in _movable(cut):
         if node.name not in needed:
             continue
         with forward.inserting_before(nodes[lives[costs.storage_of(node.meta["val"])][-1]].next):
-            receipts[node.name] = _save(forward, node, channels_last)
+            receipts[node.name] = _save(forward, node, node in channels_last)
         forward.output_node().replace_input_with(node, receipts[node.name])
     _restore(cut.backward.graph, receipts)
     for module in (cut.forward, cut.backward):
