@@ -20,22 +20,29 @@ absl::Status WeightSlot::Fetch(size_t group, absl::Span<const Piece> pieces,
   std::vector<CopyRegion> regions;
   size_t bytes = 0;
   for (const Piece& piece : pieces) {
+    bytes += piece.size;
+    if (coded_->Has(piece)) continue;
     regions.push_back({.dst = &storage_,
                        .dst_offset = piece.device_offset,
                        .src = piece.host,
                        .src_offset = piece.host_offset,
                        .size = piece.size});
-    bytes += piece.size;
   }
   const std::string name = absl::StrCat("weights ", group);
   FERRY_RETURN_IF_ERROR(CollectHomeUses());
   content_.reset();  // A transfer that fails may have written some of it.
   // A group always returns to the same slot, so `last_` also covers the
   // write-back that these bytes may be waiting for.
-  FERRY_ASSIGN_OR_RETURN(
-      const Fence fetched,
-      engine_->Bulk(regions, last_, {.urgent = urgent, .name = name}));
-  last_ = fetched;
+  const BulkOptions options = {.urgent = urgent, .name = name};
+  if (!regions.empty()) {
+    FERRY_ASSIGN_OR_RETURN(const Fence fetched,
+                           engine_->Bulk(regions, last_, options));
+    last_ = fetched;
+  }
+  for (const Piece& piece : pieces) {
+    if (!coded_->Has(piece)) continue;
+    FERRY_RETURN_IF_ERROR(coded_->Fetch(piece, storage_, last_, options));
+  }
   content_ = group;
   counters_->fetched_bytes.Add(bytes);
   return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "ferry/memory/device/device.h"
+#include "ferry/memory/residency/coded_weights.h"
 #include "ferry/memory/residency/residency_stats.h"
 #include "ferry/memory/storage.h"
 #include "ferry/memory/transfer_engine.h"
@@ -21,19 +22,14 @@ namespace ferry::internal {
 // orders the copies; the streamer decides which to make. Thread-compatible.
 class WeightSlot {
  public:
-  // Bytes of a pinned storage, and where they lie in the slot.
-  struct Piece {
-    const Storage* host = nullptr;
-    size_t host_offset = 0;
-    size_t device_offset = 0;
-    size_t size = 0;
-  };
+  using Piece = WeightPiece;
 
   // `allocated` follows the allocation of `storage` in its stream.
   WeightSlot(TransferEngine& engine, ResidencyCounters& counters,
-             Storage storage, const Fence& allocated)
+             CodedWeights& coded, Storage storage, const Fence& allocated)
       : engine_(&engine),
         counters_(&counters),
+        coded_(&coded),
         storage_(std::move(storage)),
         last_(allocated) {}
 
@@ -52,7 +48,10 @@ class WeightSlot {
   void Hold() { ++holds_; }
 
   // `piece` must outlive the hold.
-  void MarkChanged(const Piece& piece) { changed_.insert(&piece); }
+  void MarkChanged(const Piece& piece) {
+    changed_.insert(&piece);
+    coded_->Drop(piece);
+  }
 
   // The two steps of ending a hold whose work ends at `fence`. If this is the
   // last hold, the first copies the changed pieces back to the host. It may be
@@ -81,6 +80,7 @@ class WeightSlot {
  private:
   TransferEngine* engine_;
   ResidencyCounters* counters_;
+  CodedWeights* coded_;
   Storage storage_;
   FenceSet last_;
   FenceSet written_;

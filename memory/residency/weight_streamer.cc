@@ -18,6 +18,7 @@
 #include "ferry/memory/base/mutex.h"
 #include "ferry/memory/base/status_macros.h"
 #include "ferry/memory/device/device.h"
+#include "ferry/memory/residency/coded_weights.h"
 #include "ferry/memory/residency/slot_plan.h"
 #include "ferry/memory/residency/weight_mover.h"
 #include "ferry/memory/residency/weight_slot.h"
@@ -98,6 +99,7 @@ struct WeightStreamer::State {
   internal::WeightHomes homes ABSL_GUARDED_BY(mutex);
   std::map<std::string, Weight, std::less<>> weights ABSL_GUARDED_BY(mutex);
   std::vector<Group> groups ABSL_GUARDED_BY(mutex);
+  std::unique_ptr<internal::CodedWeights> coded ABSL_GUARDED_BY(mutex);
   // The last one holds the shared weights.
   std::vector<WeightSlot> slots ABSL_GUARDED_BY(mutex);
 };
@@ -163,12 +165,13 @@ absl::Status WeightStreamer::State::Plan(absl::Span<const WeightGroup> specs,
 }
 
 absl::Status WeightStreamer::State::AllocateSlots(Stream& stream) {
+  coded = std::make_unique<internal::CodedWeights>(*engine);
   for (size_t i = 0; i <= plan.slots; ++i) {
     const size_t size = i < plan.slots ? plan.slot_bytes : plan.shared_bytes;
     FERRY_ASSIGN_OR_RETURN(Storage storage,
                            engine->allocator().Allocate(size, stream));
     FERRY_ASSIGN_OR_RETURN(const Fence allocated, stream.Record());
-    slots.emplace_back(*engine, *table->counters, std::move(storage),
+    slots.emplace_back(*engine, *table->counters, *coded, std::move(storage),
                        allocated);
   }
   return absl::OkStatus();
@@ -262,6 +265,7 @@ absl::Status WeightStreamer::State::Evict() {
   }
   FERRY_RETURN_IF_ERROR(work.Synchronize());
   for (WeightSlot& slot : slots) slot.Forget();
+  coded->DropAll();
   return absl::OkStatus();
 }
 
@@ -269,7 +273,9 @@ void WeightStreamer::State::GiveBack(bool intact) {
   closed = true;
   slots.clear();
   weights.clear();
-  table->counters->device_bytes.Subtract(plan.device_bytes());
+  table->counters->device_bytes.Subtract(plan.device_bytes() +
+                                         coded->device_bytes());
+  coded = nullptr;
   const internal::MutexLock lock(&table->mutex);
   for (const auto& home : homes) {
     if (intact) {
@@ -441,7 +447,33 @@ absl::Status WeightStreamer::UseHome(absl::string_view name, bool write,
       const FenceSet& conflicts = write ? slot.last() : slot.written();
       FERRY_RETURN_IF_ERROR(conflicts.Synchronize());
     }
+    if (write) state.coded->Drop(piece);
     if (write && in_slot) slot.Forget();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WeightStreamer::Compress(absl::string_view name) {
+  State& state = *state_;
+  const internal::MutexLock lock(&state.mutex);
+  FERRY_ASSIGN_OR_RETURN(const State::Weight* weight, state.FindWeight(name));
+  if (state.FindHeld(name).ok()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "weight \"", name, "\" is held; release it before compressing it"));
+  }
+  for (size_t i = 0; i < weight->extents.size(); ++i) {
+    const size_t index = weight->extents[i];
+    const SlotPlan::Extent& extent = state.plan.extents[index];
+    if (extent.shared || extent.size == 0) continue;
+    WeightSlot& slot = state.SlotOf(extent);
+    FERRY_RETURN_IF_ERROR(slot.CollectHomeUses());
+    FERRY_RETURN_IF_ERROR(slot.written().Synchronize());
+    const size_t before = state.coded->device_bytes();
+    const absl::Status status = state.coded->Add(
+        state.piece_of_extent[index], weight->parts[i].layout.dtype());
+    state.table->counters->device_bytes.Add(state.coded->device_bytes() -
+                                            before);
+    FERRY_RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();
 }
@@ -508,7 +540,9 @@ size_t WeightStreamer::num_groups() const { return state_->num_groups; }
 size_t WeightStreamer::num_slots() const { return state_->plan.slots; }
 
 size_t WeightStreamer::device_bytes() const {
-  return state_->plan.device_bytes();
+  const internal::MutexLock lock(&state_->mutex);
+  return state_->plan.device_bytes() +
+         (state_->coded != nullptr ? state_->coded->device_bytes() : 0);
 }
 
 }  // namespace ferry

@@ -73,6 +73,12 @@ class WeightStreamer {
   // unless the weight is unchanged and only read.
   absl::Status UseHome(absl::string_view name, bool write, Stream* stream);
 
+  // Keeps a losslessly compressed copy of a weight in pinned memory, and from
+  // now on sends that, until the weight is changed or Evict is called. It does
+  // nothing for a weight that does not shrink. Blocks. All such weights share
+  // up to 56 MiB of device memory beyond the budget. Fails while it is held.
+  absl::Status Compress(absl::string_view name);
+
   // Blocks until every released change has reached pinned memory.
   absl::Status Flush();
 

@@ -218,6 +218,11 @@ FerryError* FerryWeightStreamerFlush(FerryWeightStreamer* streamer) {
   return ToError(streamer->streamer->Flush());
 }
 
+FerryError* FerryWeightStreamerCompress(FerryWeightStreamer* streamer,
+                                        const char* name) {
+  return ToError(streamer->streamer->Compress(name));
+}
+
 FerryError* FerryWeightStreamerEvict(FerryWeightStreamer* streamer) {
   return ToError(streamer->streamer->Evict());
 }

@@ -94,6 +94,8 @@ FerryError* FerryWeightStreamerUseHome(FerryWeightStreamer* streamer,
                                        const char* name, bool write,
                                        FerryStream* stream);
 FerryError* FerryWeightStreamerFlush(FerryWeightStreamer* streamer);
+FerryError* FerryWeightStreamerCompress(FerryWeightStreamer* streamer,
+                                        const char* name);
 FerryError* FerryWeightStreamerEvict(FerryWeightStreamer* streamer);
 FerryError* FerryWeightStreamerClose(FerryWeightStreamer* streamer);
 

@@ -28,6 +28,7 @@ ABSL_FLAG(std::string, config, "", "");
 ABSL_FLAG(std::string, device, "auto", "");
 ABSL_FLAG(std::string, report, "", "");
 ABSL_FLAG(bool, recompute, false, "");
+ABSL_FLAG(bool, offload_optimizer, false, "");
 ABSL_FLAG(bool, cuda_graph, false, "");
 ABSL_FLAG(uint64_t, seed, 1, "");
 ABSL_FLAG(std::string, model, "tiny", "");
@@ -56,6 +57,8 @@ own text. Ctrl-C stops it early, and still writes the report.
   --steps=N          How many steps to train (default 300)
   --report=FILE      Write every loss and Ferry's statistics there, as JSON
   --recompute        Let Ferry recompute norms, GELU and attention weights
+  --offload_optimizer
+                     Keep the optimizer's state in pinned memory
   --cuda_graph       Capture the step as a CUDA graph and replay it
   --seed=N           Seed for the weights and the shuffle (default 1)
 
@@ -121,6 +124,11 @@ absl::Status ReadTraining(TrainOptions& train) {
   train.seed = absl::GetFlag(FLAGS_seed);
   train.shuffle = absl::GetFlag(FLAGS_shuffle);
   if (absl::GetFlag(FLAGS_cuda_graph)) train.capture = CaptureCudaGraph;
+  train.offload_optimizer = absl::GetFlag(FLAGS_offload_optimizer);
+  if (train.offload_optimizer && train.capture) {
+    return absl::InvalidArgumentError(
+        "--offload_optimizer cannot be captured; leave out it or --cuda_graph");
+  }
   train.learning_rate =
       absl::GetFlag(FLAGS_learning_rate).value_or(train.learning_rate);
   if (!std::isfinite(train.learning_rate) || train.learning_rate < 0) {

@@ -70,9 +70,12 @@ absl::Status Train(Runtime& runtime, std::shared_ptr<const TokenSource> data,
   FERRY_ASSIGN_OR_RETURN(
       Model model,
       Model::Create(engine, ops, runtime.saved_tensors(), options.model));
-  FERRY_ASSIGN_OR_RETURN(
-      Optimizer optimizer,
-      Optimizer::Create(runtime.buffers(), ops, model, options.learning_rate));
+  FERRY_ASSIGN_OR_RETURN(Optimizer optimizer,
+                         options.offload_optimizer
+                             ? Optimizer::CreateOffloaded(engine, ops, model,
+                                                          options.learning_rate)
+                             : Optimizer::Create(runtime.buffers(), ops, model,
+                                                 options.learning_rate));
   for (size_t i = 0; i < model.parameters().size(); ++i) {
     FERRY_RETURN_IF_ERROR(optimizer.SetWeights(
         engine, i, InitialValues(options.model, i, options.seed)));

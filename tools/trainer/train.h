@@ -21,6 +21,7 @@ struct TrainOptions {
   float learning_rate = 3e-3F;
   uint64_t seed = 1;  // Seeds the weights and the shuffle.
   bool shuffle = true;
+  bool offload_optimizer = false;
   // If set, for example to CaptureCudaGraph, the step is captured once and
   // replayed.
   std::function<absl::StatusOr<Work>(Stream&, const Work&)> capture;

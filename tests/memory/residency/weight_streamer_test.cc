@@ -1,12 +1,15 @@
 #include "ferry/memory/residency/weight_streamer.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "ferry/memory/residency/residency.h"
+#include "ferry/tests/memory/codec/samples.h"
 #include "ferry/tests/support/device_test.h"
 #include "ferry/tests/support/tensors.h"
 #include "gtest/gtest.h"
@@ -207,6 +210,58 @@ TEST_P(WeightStreamerTest, WhatIsNotResidentIsAnError) {
                      kFailedPrecondition, "streamed");
   FERRY_ASSERT_OK(streamer->Close());
   FERRY_EXPECT_ERROR(streamer->Get(Name(0)), kFailedPrecondition, "closed");
+}
+
+TEST_P(WeightStreamerTest, CompressedWeightsCrossInFewerBytesUntilTheyChange) {
+  constexpr DType kType = DType::kBFloat16;
+  constexpr size_t kSize = 300'002;
+  std::vector<Bytes> expected;
+  for (size_t i = 0; i < kLayers; ++i) {
+    const auto data = MakeData(
+        kType, i == 3 ? Pattern::kNoise : Pattern::kGaussian, kSize, i + 1);
+    std::memcpy(expected.emplace_back(kSize).data(), data.data(), kSize);
+    FERRY_ASSERT_OK(tree_->Add(Name(i, ".big"),
+                               Upload(*engine_, stream(), expected[i], kType)));
+  }
+  const auto streamer = Open(2 * (kLayerSize + kSize + 256));
+  const auto uploaded_by_a_pass = [&] {
+    const uint64_t before = engine_->stats().upload.bulk_bytes;
+    std::vector<Tensor> seen;
+    seen.reserve(kLayers);
+    for (size_t i = 0; i < kLayers; ++i) {
+      seen.push_back(Visit(*streamer, i, Pass::kForward, Name(i, ".big")));
+    }
+    for (size_t i = 0; i < kLayers; ++i) EXPECT_EQ(Read(seen[i]), expected[i]);
+    return engine_->stats().upload.bulk_bytes - before;
+  };
+  uploaded_by_a_pass();
+  uploaded_by_a_pass();
+  const uint64_t plain = uploaded_by_a_pass();
+  for (size_t i = 0; i < kLayers; ++i) {
+    FERRY_ASSERT_OK(streamer->Compress(Name(i, ".big")));
+  }
+  EXPECT_LT(uploaded_by_a_pass(), plain * 4 / 5);
+  EXPECT_EQ(streamer->device_bytes(), residency_->stats().device_bytes);
+
+  Change(*streamer, 2, Name(2, ".big"), 7);
+  std::ranges::fill(expected[2], 7);
+  const auto write_home = [&](size_t layer) {
+    const Tensor home = ValueOrDie(streamer->Locate(Name(layer, ".big"))).host;
+    std::memset(home.data(), 9, kSize);
+    std::ranges::fill(expected[layer], 9);
+  };
+  FERRY_ASSERT_OK(streamer->UseHome(Name(4, ".big"), true, nullptr));
+  write_home(4);
+  uploaded_by_a_pass();
+  uploaded_by_a_pass();
+  FERRY_ASSERT_OK(streamer->Evict());
+  write_home(5);
+  uploaded_by_a_pass();
+
+  FERRY_ASSERT_OK(streamer->Acquire(0, Pass::kForward, stream()));
+  FERRY_EXPECT_ERROR(streamer->Compress(Name(0)), kFailedPrecondition, "held");
+  FERRY_ASSERT_OK(streamer->Close());
+  EXPECT_EQ(residency_->stats().device_bytes, 0);
 }
 
 FERRY_INSTANTIATE_DEVICE_TESTS(WeightStreamerTest);

@@ -134,6 +134,7 @@ class CommandLineTest(unittest.TestCase):
             "--learning_rate=nan": "--learning_rate",
             "--device=tpu": "tpu",
             "--cuda_graph": "needs a GPU",
+            "--cuda_graph --offload_optimizer": "cannot be captured",
             "text.txt": "--data",
             "--format=npy": "--data",
             "--data=text.txt --format=csv": "csv",

@@ -163,6 +163,15 @@ TEST_P(TrainTest, EverythingAtOnceChangesNoBit) {
   }
 }
 
+TEST_P(TrainTest, OffloadingTheOptimizerSavesMemoryAndChangesNoBit) {
+  const Outcome plain = Run("");
+  options_.offload_optimizer = true;
+  const Outcome lean = Run("");
+  EXPECT_EQ(lean.metrics, plain.metrics);
+  EXPECT_LT(lean.peak_bytes, plain.peak_bytes);
+  EXPECT_EQ(Run(Budget(0, "compression: LOSSLESS")).metrics, plain.metrics);
+}
+
 TEST_P(TrainTest, RulesReachTheLayersByTag) {
   const Outcome all = Run("");
   const Outcome one =
