@@ -11,11 +11,18 @@
 namespace ferry::pytorch {
 namespace {
 
+// A tensor's keys are protected, and PyTorch has setters only for its own.
+struct KeyAccess : c10::TensorImpl {
+  static c10::DispatchKeySet& Of(const at::TensorBase& tensor) {
+    return tensor.unsafeGetTensorImpl()->*&KeyAccess::key_set_;
+  }
+};
+
 struct Registry {
   struct Entry {
     std::weak_ptr<TorchStreamer> streamer;
     size_t weight = 0;
-    bool on_device = false;
+    const c10::StorageImpl* device_face = nullptr;
   };
 
   // A forked child starts afresh: its parent's streamers cannot run there, and
@@ -36,10 +43,10 @@ struct Registry {
 
 void RegisterStreamed(const c10::StorageImpl* storage,
                       std::weak_ptr<TorchStreamer> streamer, size_t weight,
-                      bool on_device) {
+                      const c10::StorageImpl* device_face) {
   Registry& registry = Registry::Get();
   const std::scoped_lock lock(registry.mutex);
-  registry.entries[storage] = {std::move(streamer), weight, on_device};
+  registry.entries[storage] = {std::move(streamer), weight, device_face};
 }
 
 void UnregisterStreamed(const c10::StorageImpl* storage) {
@@ -55,8 +62,20 @@ StreamedStorage FindStreamed(const c10::TensorImpl& tensor) {
   const auto found =
       registry.entries.find(tensor.unsafe_storage().unsafeGetStorageImpl());
   if (found == registry.entries.end()) return {};
-  const auto& [streamer, weight, on_device] = found->second;
-  return {streamer.lock(), weight, on_device};
+  const auto& [streamer, weight, device_face] = found->second;
+  return {streamer.lock(), weight, found->first == device_face, device_face};
+}
+
+void Intercept(const at::TensorBase& tensor, bool intercept) {
+  c10::DispatchKeySet& keys = KeyAccess::Of(tensor);
+  keys = intercept ? keys.add(kStreamedKey) : keys.remove(kStreamedKey);
+}
+
+void InterceptIfStreamed(const at::TensorBase& tensor) {
+  // FindStreamed looks only at intercepted tensors.
+  Intercept(tensor, true);
+  Intercept(tensor,
+            FindStreamed(*tensor.unsafeGetTensorImpl()).streamer != nullptr);
 }
 
 }  // namespace ferry::pytorch

@@ -256,7 +256,7 @@ FerryDType ToFerryDType(ScalarType dtype) {
 
 ScalarType ToTorchDType(FerryDType dtype) { return kTorchDTypes.at(dtype); }
 
-bool IsPlain(const at::TensorBase& tensor) {
+bool IsPlainOrStreamed(const at::TensorBase& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlainKeys(
       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView,
@@ -266,7 +266,11 @@ bool IsPlain(const at::TensorBase& tensor) {
        kStreamedKey});
   return tensor.defined() &&
          (tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr()) == 0 &&
-         tensor.has_storage() && !IsStreamed(tensor);
+         tensor.has_storage();
+}
+
+bool IsPlain(const at::TensorBase& tensor) {
+  return IsPlainOrStreamed(tensor) && !IsStreamed(tensor);
 }
 
 bool IsStreamed(const at::TensorBase& tensor) {

@@ -36,6 +36,7 @@ c10::ScalarType ToTorchDType(FerryDType dtype);
 // Not so for sparse, nested, quantized, conjugated, wrapper and streamed
 // tensors.
 bool IsPlain(const at::TensorBase& tensor);
+bool IsPlainOrStreamed(const at::TensorBase& tensor);
 
 // Whether it is a weight that is being streamed, or a view of one.
 bool IsStreamed(const at::TensorBase& tensor);

@@ -18,6 +18,7 @@
 #include "ferry/runtime/c_api/operations.h"
 #include "ferry/runtime/torch/handle.h"
 #include "ferry/runtime/torch/storage_identities.h"
+#include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/torch_runtime.h"
 
 namespace ferry::pytorch {
@@ -166,7 +167,10 @@ bool RecordedCall::CaptureTensor(const at::Tensor& tensor, size_t argument,
                                  c10::IValue& kept) {
   // A Python number, which nothing can write to.
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return true;
-  if (!IsPlain(tensor)) return false;
+  if (!IsPlainOrStreamed(tensor)) return false;
+  // Between passes, an operator may turn it to the device for that one call.
+  const StreamedStorage streamed = FindStreamed(*tensor.unsafeGetTensorImpl());
+  if (streamed.streamer != nullptr && !streamed.on_device) return false;
   Pass& pass = *replay_->pass;
   Replay::Slot slot = {argument, element, From::kScratch, Geometry(tensor)};
   const bool on_device = pass.runtime().IsOnDevice(tensor);

@@ -15,6 +15,7 @@
 #include "ferry/runtime/torch/handle.h"
 #include "ferry/runtime/torch/recording/pass.h"
 #include "ferry/runtime/torch/saving.h"
+#include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/torch_runtime.h"
 
 namespace ferry::pytorch {
@@ -64,6 +65,7 @@ std::vector<c10::IValue> Replay::Gather(
                                 whole.storage_offset() * whole.element_size());
     } else if (slot.from == Slot::From::kWeight) {
       tensor = slot.geometry.In(pass->weights().Read(*slot.weight, op->name));
+      InterceptIfStreamed(tensor);
     } else {
       tensor = slot.geometry.In(
           {c10::Storage::use_byte_size_t(),

@@ -16,6 +16,7 @@
 #include "ferry/runtime/torch/handle.h"
 #include "ferry/runtime/torch/recording/replay.h"
 #include "ferry/runtime/torch/storage_identities.h"
+#include "ferry/runtime/torch/streamed_storages.h"
 
 namespace ferry::pytorch {
 namespace {
@@ -76,9 +77,12 @@ c10::Storage Weights::Read(const Weight& weight,
 void Weights::BeforeWrite(const at::TensorBase& tensor) {
   std::shared_ptr<Weight> weight;
   c10::Storage original;
+  const c10::StorageImpl* device_face =
+      FindStreamed(*tensor.unsafeGetTensorImpl()).device_face;
   {
     const std::lock_guard lock(mutex_);
-    const auto found = watched_.find(StorageOf(tensor));
+    const auto found =
+        watched_.find(device_face != nullptr ? device_face : StorageOf(tensor));
     if (found == watched_.end()) return;
     weight = found->second.lock();
     watched_.erase(found);
@@ -97,6 +101,7 @@ void Weights::BeforeWrite(const at::TensorBase& tensor) {
   const ReplayGuard guard;
   const at::Tensor bytes = ViewOf(original, c10::kByte,
                                   {static_cast<int64_t>(weight->size)}, {1}, 0);
+  InterceptIfStreamed(bytes);
   c10::Storage copy = bytes.clone().storage();
   const std::lock_guard lock(mutex_);
   weight->storage = std::move(copy);

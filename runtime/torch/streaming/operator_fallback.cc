@@ -35,13 +35,6 @@ using Use = TorchStreamer::Use;
 // change the block that is held, as the others' callers have read addresses.
 thread_local int depth = 0;
 
-// A tensor's keys are protected, and PyTorch has setters only for its own.
-struct KeyAccess : c10::TensorImpl {
-  static c10::DispatchKeySet& Of(const at::TensorBase& tensor) {
-    return tensor.unsafeGetTensorImpl()->*&KeyAccess::key_set_;
-  }
-};
-
 struct Operand {
   at::TensorBase tensor;
   std::shared_ptr<TorchStreamer> streamer;
@@ -177,7 +170,7 @@ class Call {
     if (!value.isTensor() || !value.toTensor().defined()) return;
     const at::Tensor& tensor = value.toTensor();
     beside_device_ |= !tensor.is_cpu() && !tensor.is_meta();
-    auto [streamer, weight, on_device] =
+    auto [streamer, weight, on_device, device_face] =
         FindStreamed(*tensor.unsafeGetTensorImpl());
     // The normalisation operators do not declare that they update these.
     const bool write = (argument.alias_info() != nullptr &&
@@ -306,17 +299,11 @@ void SetToStorage(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(keys & kBelow, stack);
   const at::Tensor& tensor = stack->back().toTensor();
   if (tensor.key_set().has(kStreamedKey)) return;
-  // IsStreamed looks only at intercepted tensors.
-  Intercept(tensor, true);
-  Intercept(tensor, IsStreamed(tensor) || WriteGuard::Covers(tensor));
+  InterceptIfStreamed(tensor);
+  if (WriteGuard::Covers(tensor)) Intercept(tensor, true);
 }
 
 }  // namespace
-
-void Intercept(const at::TensorBase& tensor, bool intercept) {
-  c10::DispatchKeySet& keys = KeyAccess::Of(tensor);
-  keys = intercept ? keys.add(kStreamedKey) : keys.remove(kStreamedKey);
-}
 
 void InstallOperatorFallback() {
   // Never destroyed, since views of weights may be used until the process ends.

@@ -10,10 +10,6 @@ namespace ferry::pytorch {
 // guarded storage is intercepted too. Other operators cost no more.
 void InstallOperatorFallback();
 
-// Says whether the fallback sees the operators on `tensor`. Its later views and
-// its `.data` inherit that.
-void Intercept(const at::TensorBase& tensor, bool intercept);
-
 using WeakTensor =
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "ferry/runtime/torch/streaming/operator_fallback.h"
+#include "ferry/runtime/torch/streamed_storages.h"
 
 namespace ferry::pytorch {
 namespace {

@@ -108,10 +108,10 @@ void TorchStreamer::Start() {
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < weights_.size(); ++i) {
     StreamedWeight& faces = weights_[i].faces;
+    const c10::StorageImpl* device = faces.device_face().unsafeGetStorageImpl();
     RegisterStreamed(faces.host_face().unsafeGetStorageImpl(), weak_from_this(),
-                     i, /*on_device=*/false);
-    RegisterStreamed(faces.device_face().unsafeGetStorageImpl(),
-                     weak_from_this(), i, /*on_device=*/true);
+                     i, device);
+    RegisterStreamed(device, weak_from_this(), i, device);
     faces.Start();
   }
   open_ = true;
@@ -156,6 +156,16 @@ void TorchStreamer::Reload() {
   Settle();
   Release();
   Check(FerryWeightStreamerEvict(streamer_.get()));
+}
+
+void TorchStreamer::Compress(size_t index) {
+  const std::scoped_lock lock(mutex_);
+  RequireOpen();
+  if (scopes_.empty()) Release();
+  if (IsHeld(index) || IsExported(index)) return;
+  NoticeRawWrite(index);
+  Check(FerryWeightStreamerCompress(streamer_.get(),
+                                    weights_.at(index).path.c_str()));
 }
 
 void TorchStreamer::Enter(Scope scope) {

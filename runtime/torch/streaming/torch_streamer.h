@@ -79,6 +79,9 @@ class TorchStreamer : public std::enable_shared_from_this<TorchStreamer> {
   // Forgets the device's copies, and the scopes that were never left.
   void Reload();
 
+  // See WeightStreamer::Compress. It leaves out a weight that is in use.
+  void Compress(size_t index);
+
   void Enter(Scope scope);
 
   // Returns the scope that it ends, if there is one like `scope`.

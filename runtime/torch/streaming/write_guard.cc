@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "ferry/runtime/torch/streamed_storages.h"
 #include "ferry/runtime/torch/streaming/operator_fallback.h"
 #include "ferry/runtime/torch/torch_runtime.h"
 
