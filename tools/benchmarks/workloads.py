@@ -83,9 +83,8 @@ class Workload(abc.ABC):
         config = getattr(self.model, "config", transformers.PreTrainedConfig())
         usual = config._attn_implementation
         if usual == "sdpa":
-            transformers.AttentionInterface.register(
-                "unmasked", transformers.AttentionInterface()[usual]
-            )
+            functions: Any = transformers.AttentionInterface
+            functions.register("unmasked", functions()[usual])
             config._attn_implementation = "unmasked"
         try:
             yield

@@ -12,6 +12,7 @@ namespace ferry::pytorch {
 void BindRuntime(py::module_& module);
 void BindLoader(py::module_& module);
 void BindBuffers(py::module_& module);
+void BindOptimizerState(py::module_& module);
 void BindReadback(py::module_& module);
 void BindResidency(py::module_& module);
 void BindSavedTensors(py::module_& module);
@@ -29,6 +30,7 @@ PYBIND11_MODULE(_C, module) {
   BindRuntime(module);
   BindLoader(module);
   BindBuffers(module);
+  BindOptimizerState(module);
   BindReadback(module);
   BindResidency(module);
   BindSavedTensors(module);

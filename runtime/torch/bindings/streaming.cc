@@ -218,6 +218,7 @@ void BindStreaming(py::module_& module) {
       .def("begin_step", &BeginStep)
       .def("end_step", &EndStep)
       .def("step", &Step)
+      .def("compress", &TorchStreamer::Compress, without_gil)
       .def("any_shown", &TorchStreamer::AnyShown, without_gil)
       .def("closed", &TorchStreamer::closed, without_gil)
       .def("reload", &TorchStreamer::Reload, without_gil)

@@ -13,6 +13,7 @@ from ferry._buffers.buffers import Buffers, MemoryBuffer, RingMemBuffer
 from ferry._buffers.flat_buffers import Bucket, ParamAndGradBuffer
 from ferry._loader.token_loader import BatchSize, TokenBatch, TokenLoader, token_fields
 from ferry._loader.token_source import TokenShard, TokenSource
+from ferry._optimizer.offloaded import OffloadedOptimizer
 from ferry._readback import Future, Readback, Result
 from ferry._residency.moves import Checkpoint
 from ferry._residency.streaming import WeightStreamer
@@ -47,6 +48,7 @@ __all__ = [
     "InvalidArgumentError",
     "MemoryBuffer",
     "NotFoundError",
+    "OffloadedOptimizer",
     "OutOfMemoryError",
     "ParamAndGradBuffer",
     "Readback",

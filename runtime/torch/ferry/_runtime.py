@@ -16,6 +16,7 @@ import torch
 from ferry import _C, _config
 from ferry._buffers.buffers import Buffers
 from ferry._config import Config
+from ferry._optimizer.offloaded import OffloadedOptimizer
 from ferry._readback import Future, Readback, Values
 from ferry._residency import moves
 from ferry._residency.moves import Checkpoint, Space
@@ -201,6 +202,34 @@ class Runtime:
         streamer = WeightStreamer(self._native, self._device, blocks, device_budget, model, keep)
         self._streamers.add(streamer)
         return streamer
+
+    def offload_optimizer(
+        self,
+        optimizer: torch.optim.Optimizer,
+        device_budget: int | str | None = None,
+        *,
+        update_in_backward: int = 0,
+    ) -> OffloadedOptimizer:
+        """Keeps the optimizer's state in pinned memory. Its updates still run on the device.
+
+        `optimizer.step()`, `state_dict()` and `load_state_dict()` work as before. The gradients of
+        streamed weights leave the device too, so call `stream_weights` first.
+
+        Args:
+            optimizer: One of `torch.optim`'s that updates each parameter by itself.
+            device_budget: The device memory that the state passes through: bytes, or a size such
+                as "2GiB". By default 40% of the state, and at most 3 GiB.
+            update_in_backward: The number of backward passes in a step, to update during the last
+                of them. The loop must not clip or otherwise use the gradients.
+        """
+        return OffloadedOptimizer(
+            self._native,
+            self._device,
+            optimizer,
+            device_budget,
+            update_in_backward,
+            self._streamers,
+        )
 
     def load_safetensors(self, path: Path) -> Checkpoint:
         """Reads a file, a sharded checkpoint's index or their folder straight into pinned memory.

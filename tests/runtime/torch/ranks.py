@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import (
     ZERO_BUDGET,
@@ -23,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 import ferry
 
 
-def train(kind, device, hooks, compiler=None):
+def train(kind, device, hooks, compiler=None, offload=lambda optimizer: None):
     torch.manual_seed(0)
     blocks = [
         nn.Sequential(
@@ -41,7 +42,8 @@ def train(kind, device, hooks, compiler=None):
         mesh = distributed.init_device_mesh(device.type, (distributed.get_world_size(),))
         for part in [*blocks, model]:
             fully_shard(part, mesh=mesh)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    offload(optimizer)
     torch.manual_seed(1 + distributed.get_rank())
     for _ in range(4):
         with hooks(model):
@@ -68,6 +70,13 @@ def main():
                 actual = train(kind, device, lambda m, rt=rt: rt.saved_tensors(m.parameters()))
                 assert_same_bits(actual, expected)
             report[kind] = saved_stats(rt)
+
+            rt = runtime(device)
+            refusal = pytest.raises(ferry.InvalidArgumentError, match="FSDP2")
+            with refusal if kind == "fsdp2" else contextlib.nullcontext():
+                actual = train(kind, device, contextlib.nullcontext, offload=rt.offload_optimizer)
+                assert_same_bits(actual, expected)
+                assert rt.stats()["transfer"]["download"]["bulk_bytes"] > 0
 
             # With no blocks named, only FSDP's freeing of weights shows where its units end.
             rt = runtime(device, 0, recompute="AUTO")

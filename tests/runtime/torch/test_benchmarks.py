@@ -110,3 +110,12 @@ def test_the_trainer_benchmark_compares_losses(tmp_path):
     assert [len(job["losses"]) for job in jobs.values()] == [3, 3, 3]
     assert jobs["checkpointing"]["same_losses"] and jobs["ferry"]["same_losses"]
     assert freed(jobs["ferry"]) > 0
+
+
+def test_offloaded_optimizers_end_with_the_resident_weights(tmp_path):
+    pytest.importorskip("peft")
+    cases = ["clipped", "in_backward", "lora"]
+    options = ["--device=cpu", "--steps=1", "--check=3", "--skip=fsdp2"]
+    report = benchmark("optimizer_benchmark.py", tmp_path, *cases, *options)
+    assert all(report[case]["ferry"]["same_weights"] for case in cases)
+    assert all(report[case]["ferry"]["downloaded_bytes"] > 0 for case in cases[:2])

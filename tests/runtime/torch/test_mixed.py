@@ -104,8 +104,9 @@ def test_the_programs_reach_every_feature(device):
         totals["interrupts"] += len(trainer.interrupted)
         stats = trainer.rt.stats()
         totals["replayed operations"] += len(stats["saved_tensors"]["recomputed"])
+        totals.update(wait["cause"] for wait in stats["timing"]["waits"])
         for section in ("saved_tensors", "residency"):
             totals.update({k: v for k, v in stats[section].items() if isinstance(v, int)})
     wanted = ["interrupts", "offloaded_bytes", "codec_input_bytes", "recomputed_bytes"]
-    wanted += ["fetched_bytes", "written_back_bytes", "replayed operations"]
+    wanted += ["fetched_bytes", "written_back_bytes", "replayed operations", "optimizer"]
     assert [name for name in wanted if not totals[name]] == [], totals

@@ -16,9 +16,12 @@ from torch.utils.hooks import RemovableHandle
 
 from ferry import _config, _tree
 from ferry._attach import allocator, graphs, structure
+from ferry._attach.placement import Placement
 from ferry._attach.room import Room
 from ferry._compile import scope as compile_scope
 from ferry._config import Config
+from ferry._optimizer.offloaded import OffloadedOptimizer
+from ferry._residency.streaming import WeightStreamer
 from ferry._runtime import Runtime
 from ferry._saved_tensors.hooks import SavedTensors
 from ferry._saved_tensors.recompute import is_replaying
@@ -50,8 +53,8 @@ def attach(
 
     Args:
         model: It may be wrapped by DDP, FSDP2 or peft, and moved to its GPU later.
-        optimizer: On the CPU, where PyTorch keeps no count of memory, its state is counted
-            towards the limit. On a GPU everything is counted without it.
+        optimizer: With it, Ferry also takes optimizer state, gradients and weights off the GPU if
+            they do not fit. The model may then stay on the CPU, and be given batches on the GPU.
         memory_limit: The most GPU memory to have allocated at any point of a step: bytes, a size
             such as "20GiB", or a share of the card such as "90%". "auto" is `device.memory_limit`
             of the config, or else what the process can get. None adds no limit to the config.
@@ -127,6 +130,7 @@ class Attachment:
     ) -> None:
         self._model, self._optimizer, self._config = model, optimizer, config
         self._is_limited = is_limited
+        self._placement = Placement()
         self._start(structure.device_of(model.parameters()))
         self._thread = _Thread()
         self._passes = 0
@@ -149,6 +153,16 @@ class Attachment:
     def runtime(self) -> Runtime:
         """For statistics and profiles. Moving the model to another device replaces it."""
         return self._runtime
+
+    @property
+    def streamer(self) -> WeightStreamer | None:
+        """What streams the weights that do not fit, if there are any. `close` leaves it open."""
+        return self._placement.streamer
+
+    @property
+    def offloaded_optimizer(self) -> OffloadedOptimizer | None:
+        """The same for the optimizer's state."""
+        return self._placement.optimizer
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -202,6 +216,9 @@ class Attachment:
         # Ctrl-C skips a module's forward hooks, and so leaves its pass open.
         self._leave(opener)
         if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
+            # An evaluation may be the first call of a model that is still on the CPU.
+            if self._optimizer is not None and self._runtime.device.type == "cpu":
+                self._follow_device(inputs)
             return
         is_module = isinstance(opener, nn.Module)
         if thread.opener is None:
@@ -242,19 +259,25 @@ class Attachment:
 
     def _start(self, device: torch.device) -> None:
         self._runtime = Runtime(self._config, device)
-        self._context = self._runtime.saved_tensors(self._model)
-        self._room, self._targets = Room(self._runtime), graphs.Targets(self._runtime)
         if device.type == "cuda" and self._is_limited:
             allocator.avoid_fragmentation()
+        if device.type != "cpu" and self._is_limited and self._optimizer is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._placement.place(self._runtime, self._model, self._optimizer)
+        self._context = self._runtime.saved_tensors(self._model)
+        self._room, self._targets = Room(self._runtime), graphs.Targets(self._runtime)
 
-    def _prepare(self, inputs: Any) -> bool:
-        """Keeps up with the model before a pass. Returns whether that has room to spare."""
+    def _follow_device(self, inputs: Any) -> None:
         first = next(self._model.parameters(), None)
         device = self._runtime.device
         if device.type == "cpu" or not (first is None or first.is_cpu or first.device == device):
             now = structure.device_of([*self._model.parameters(), *_tree.tensors(inputs)])
             if now != device:
                 self._start(now)
+
+    def _prepare(self, inputs: Any) -> bool:
+        """Keeps up with the model before a pass. Returns whether that has room to spare."""
+        self._follow_device(inputs)
         runtime = self._runtime
         if runtime.device.type == "cpu":
             runtime._policy.set_host_bytes(structure.lasting_bytes(self._model, self._optimizer))
@@ -269,6 +292,8 @@ class Attachment:
             stats = runtime.stats()
             self._context._target = self._targets.update(self._model, stats)
             self._room.update(stats["saved_tensors"])
+            if done >= _TIMED_PASS - 1:
+                self._placement.review(stats)
         # A compiled graph has guards on the hooks that were traced into it.
         if self._passes > _NAMED_PASSES and not runtime._policy.runs_graphs():
             while self._name_hooks:
@@ -278,9 +303,9 @@ class Attachment:
         return self._room.begin_pass(in_use)
 
     def _set_name(self, name: str, starts_block: bool) -> None:
-        # A module that runs forward during backward is being checkpointed.
+        # A block that runs forward during backward is being checkpointed.
         if torch._C._current_graph_task_id() != -1:
-            self._checkpoints |= not is_replaying.get()
+            self._checkpoints |= starts_block and not is_replaying.get()
         elif (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
 

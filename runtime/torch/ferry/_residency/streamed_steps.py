@@ -16,15 +16,27 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferry import _C
+from ferry._optimizer import kinds
+from ferry._optimizer.guarded_state import GuardedState
 
-# The optimizers that are known to update each parameter by itself.
-_SEPARABLE = frozenset(
-    getattr(torch.optim, name)
-    for name in (
-        *("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "Muon"),
-        *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
-    )
-)
+
+def move_state(
+    state: dict[str, Any], param: torch.Tensor, group: dict[str, Any], device: torch.device
+) -> None:
+    """`load_state_dict` has put a weight's state where that was, which may be the CPU."""
+    if device.type == "cpu":
+        return
+    step_too = group.get("fused") or group.get("capturable")
+    keys = [key for key in state if step_too or key != "step"]
+    values = [state[key] for key in keys]
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        values = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    # Some optimizers keep scalars of their own on the CPU.
+    if any(value.is_cpu and (value.dim() > 0 or param.dim() == 0) for value in values):
+        moved = tree_map_only(torch.Tensor, lambda t: t.to(device), [state[key] for key in keys])
+        state.update(zip(keys, moved, strict=True))
+    elif step_too and torch.is_tensor(state.get("step")):
+        state["step"] = state["step"].to(device)
 
 
 class StreamedSteps:
@@ -46,6 +58,9 @@ class StreamedSteps:
         self._positions = {id(weight): i for i, weight in enumerate(weights)}
         self._first_block = {i: b for b in reversed(range(len(blocks))) for i in blocks[b]}
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
+
+    def block_of(self, weight: torch.Tensor) -> int:
+        return self._first_block[self._positions[id(weight)]]
 
     def attach(self) -> None:
         # PyTorch keeps these hooks for good, and must not keep the model with them.
@@ -80,36 +95,22 @@ class StreamedSteps:
         # Gradients that the user has put on the CPU ask for a step there.
         if any(p.grad is not None and p.grad.device != self._device for _, p in streamed):
             return
-        for group, param in streamed:
+        for group, param in () if isinstance(optimizer.state, GuardedState) else streamed:
             if state := optimizer.state.get(param):
-                self._move_state(state, param, bool(group.get("fused") or group.get("capturable")))
+                move_state(state, param, group, self._device)
         self._native.begin_step(optimizer, self._stepped(optimizer))
 
     def _after(self, optimizer: torch.optim.Optimizer) -> None:
         if self._native.any_shown():
             self._native.end_step(optimizer, self._stepped(optimizer))
 
-    def _move_state(self, state: dict[str, Any], param: torch.Tensor, step_too: bool) -> None:
-        """`load_state_dict` has put the state where the parameter was, which is the CPU."""
-        if self._device.type == "cpu":
-            return
-        keys = [key for key in state if step_too or key != "step"]
-        values = [state[key] for key in keys]
-        if not all(isinstance(value, torch.Tensor) for value in values):
-            values = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-        # Some optimizers keep scalars of their own on the CPU.
-        if any(value.is_cpu and (value.dim() > 0 or param.dim() == 0) for value in values):
-            move = tree_map_only(
-                torch.Tensor, lambda t: t.to(self._device), [state[k] for k in keys]
-            )
-            state.update(zip(keys, move, strict=True))
-
     def can_split(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether steps over one block each amount to one step. A global norm would not."""
         hooks = {*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()}
         patch = vars(optimizer).get("step")
         return (
-            type(optimizer) in _SEPARABLE
+            type(optimizer) in kinds.COPIES
+            and not isinstance(optimizer.state, GuardedState)
             and (patch is None or hasattr(patch, "_wrapped_by_lr_sched"))
             and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             and all(getattr(hook, "__module__", None) == __name__ for hook in hooks)

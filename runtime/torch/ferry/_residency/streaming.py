@@ -185,6 +185,22 @@ class WeightStreamer:
         else:
             self._steps.by_block(optimizer)
 
+    def compress(self) -> None:
+        """Sends the frozen weights losslessly compressed from now on, until they are changed.
+
+        That is faster where PCIe is the bottleneck. It blocks, pins about 0.7 times their size
+        again, and adds up to 56 MiB to `device_bytes`.
+        """
+        try:
+            for position, weight in enumerate(self._weights):
+                if not weight.requires_grad:
+                    self._native.compress(position)
+        finally:
+            self.device_bytes = self._native.sizes()[1]
+
+    def _places(self) -> dict[torch.Tensor, tuple[_C.Streamer, int]]:
+        return {weight: (self._native, self._steps.block_of(weight)) for weight in self._weights}
+
     def reload(self) -> None:
         """Forgets the device's copies. Call it around a write to a weight's raw address."""
         self._native.reload()

@@ -32,7 +32,8 @@ class FerryCallback(AttachingCallback, TrainerCallback):
                 "nn.DataParallel, and Ferry manages one GPU for each process; launch with "
                 "torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
             )
-        self._attach(kwargs["model"], _unwrap(kwargs["optimizer"]))
+        # With loss scaling, Accelerate calls the step that the optimizer had before.
+        self._attach(kwargs["model"], None if args.fp16 else _unwrap(kwargs["optimizer"]))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -96,6 +96,12 @@ class Compiled(nn.Module):
         return _outer_products(x) if x.device.type == "sim" else self.function(x)
 
 
+def _compressible():
+    """Frozen weights that are large enough to be sent compressed."""
+    layers = nn.Sequential(nn.Linear(WIDTH, 1024), nn.Linear(1024, WIDTH))
+    return layers.bfloat16().float().requires_grad_(False)
+
+
 LAYERS = {
     "compiled": Compiled,
     "norm": lambda: nn.LayerNorm(WIDTH),
@@ -105,6 +111,7 @@ LAYERS = {
     "attention": Attention,
     "linear": lambda: nn.Linear(WIDTH, WIDTH),
     "frozen": lambda: nn.Linear(WIDTH, WIDTH).requires_grad_(False),
+    "compressible": _compressible,
     "tied": lambda: nn.Linear(WIDTH, WIDTH),
     "transposed": Transposed,
     "batch_norm": lambda: nn.BatchNorm1d(WIDTH),

@@ -45,6 +45,9 @@ class Program:
     actions: tuple[Action, ...]
     memory_limit: str | None = None
     attached: bool = False  # By ferry.attach, in place of rt.saved_tensors.
+    offloads_optimizer: bool = False
+    updates_in_backward: bool = False
+    compresses_weights: bool = False
 
 
 # For each kind of action, its weight and its variants.
@@ -105,8 +108,29 @@ def _with_compiled_layer(program):
     )
 
 
+def _with_updates_in_backward(program):
+    """Every backward pass must then be followed by a step, and give each weight one gradient."""
+    blocks = [dataclasses.replace(block, checkpoint=None) for block in program.blocks]
+    actions = [
+        dataclasses.replace(action, how="plain") if action.kind == "train" else action
+        for action in program.actions
+        if action.kind not in ("fail", "interrupt")
+    ]
+    return dataclasses.replace(
+        program, blocks=tuple(blocks), actions=(*actions, actions[-1]), updates_in_backward=True
+    )
+
+
 def generate(seed):
     program = _generate(seed)
+    program = dataclasses.replace(program, offloads_optimizer=seed % 3 > 0)
+    if seed % 5 == 2 and program.slots and program.memory_limit != "tight":
+        blocks = [
+            dataclasses.replace(b, layers=(*b.layers, "compressible")) for b in program.blocks
+        ]
+        program = dataclasses.replace(program, blocks=tuple(blocks), compresses_weights=True)
+    if seed % 6 == 1 and program.slots is None:
+        program = _with_updates_in_backward(program)
     if seed % 4 == 1:
         *earlier, last = program.actions
         capture = Action("capture", "", last.stream, seed)
@@ -169,8 +193,9 @@ def simpler(program):
     replace = dataclasses.replace
     for actions in _without_each(program.actions):
         yield replace(program, actions=actions)
-    for name in ("saved_tensors", "slots", "ahead", "lag", "memory_limit", "autocast", "attached"):
-        off = False if name in ("autocast", "attached") else None
+    switches = ("autocast", "attached", "offloads_optimizer", "compresses_weights")
+    for name in ("saved_tensors", "slots", "ahead", "lag", "memory_limit", *switches):
+        off = False if name in switches else None
         if getattr(program, name) is not off:
             yield replace(program, **{name: off})
     if any(action.stream for action in program.actions):

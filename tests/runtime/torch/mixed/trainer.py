@@ -85,6 +85,9 @@ class Trainer:
             self.model.to(device)
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = _optimizer(program.optimizer, self.trained)
+        if self.rt and program.offloads_optimizer:
+            passes = int(program.updates_in_backward)
+            self.rt.offload_optimizer(self.optimizer, update_in_backward=passes)
 
         self.source = Source(program, device)
         if self.rt and program.ahead is not None:
@@ -150,6 +153,8 @@ class Trainer:
         tied = sum("tied" in block.spec.layers for block in blocks) > 1
         budget = self.program.slots * largest + tied * 4 * WIDTH**2
         self.streamer = self.rt.stream_weights(blocks, budget, model=self.model)
+        if self.program.compresses_weights:
+            self.streamer.compress()
 
     def _next_batch(self, name):
         if self.epoch is None:
@@ -188,9 +193,9 @@ class Trainer:
 
     def _zero_grad(self, model=None):
         for parameter in (model or self.model).parameters():
-            if parameter.grad is not None:
+            if type(parameter.grad) is torch.Tensor:
                 share(parameter.grad, current_stream(self.device))
-                parameter.grad = None
+            parameter.grad = None
 
     def _recover(self):
         """What any program with a side stream must do after an exception."""
@@ -230,7 +235,10 @@ class Trainer:
             loss.backward()
         if how == "clip":
             torch.nn.utils.clip_grad_norm_(self.trained, 0.1, foreach=False)
-        gradients = torch.cat([parameter.grad.flatten() for parameter in self.trained])
+        logged = (
+            self.trained if self.program.updates_in_backward else [p.grad for p in self.trained]
+        )
+        gradients = torch.cat([tensor.detach().to(self.device).flatten() for tensor in logged])
         self._log({"loss": loss, "gradients": gradients})
         gradients.zero_()  # A readback is of the values at the call.
         self._step()
