@@ -296,7 +296,8 @@ TEST_P(CaptureTest, WhatIsRecomputedOutsideAGraphFollowsItsReplays) {
   for (const int warm_up : {0, 3}) {
     SCOPED_TRACE(warm_up);
     Job job(stream(), Budget(kUnlimited));
-    job.recomputes = true;
+    // CUDA does not launch a graph again while its allocations are alive.
+    job.recomputes = job.keeps_buffers = true;
     job.Steps(warm_up);
     const Replay forward =
         ValueOrDie(CaptureGraph(stream(), [&] { job.Forward(); }));

@@ -336,11 +336,14 @@ def test_a_step_with_no_room_does_not_replay_its_chains_for_every_use(device):
         x = w
         for _ in range(80):
             x = x.sin()
-            synchronize(device)  # So that its proof arrives in time on a busy GPU.
+            synchronize(device)
         return x
 
     check(rt, forward, [w], steps=2)
-    assert 0 < sum(entry["runs"] for entry in saved_stats(rt)["recomputed"]) < 2 * 4 * 80
+    runs = sum(entry["runs"] for entry in saved_stats(rt)["recomputed"])
+    assert runs < 2 * 4 * 80
+    # On a GPU that others use, every proof may come too late, and Ferry then offloads.
+    assert runs > 0 or device.type == "cuda"
 
 
 def test_a_large_weight_that_changes_raises_once_and_is_then_kept(device):

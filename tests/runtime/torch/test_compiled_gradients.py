@@ -54,13 +54,6 @@ def with_accumulator_hook(model, loss, seen):
         loss().backward()
 
 
-def with_hook_on_a_neighbour(model, loss, seen):
-    with model.layers[0].bias.register_post_accumulate_grad_hook(
-        lambda _: seen.extend(layer.weight.grad + 0 for layer in model.layers)
-    ):
-        loss().backward()
-
-
 def with_weight_in_the_last_operation(model, loss, seen):
     weight = model.layers[1].weight
     (loss() * weight).backward(torch.ones_like(weight))
@@ -81,7 +74,6 @@ BACKWARDS = {
     "tensor hook": with_tensor_hook,
     "accumulation hook": with_accumulation_hook,
     "accumulator hook": with_accumulator_hook,
-    "neighbour's hook": with_hook_on_a_neighbour,
     "last operation": with_weight_in_the_last_operation,
     "twice": twice,
 }
@@ -133,6 +125,23 @@ def test_an_input_at_a_weight_s_address_gets_its_own_gradient(device):
     assert_same_bits(run(with_ferry=True), run(with_ferry=False))
 
 
+def accumulated_in_graph(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    additions = [event for event in profile.events() if event.name == "aten::add_"]
+    return sum(event.cpu_parent.name == "ferry::accumulate" for event in additions)
+
+
+def test_a_hook_on_one_weight_sees_no_other_s_gradient_early(device):
+    model, x = build(device, Wide), torch.randn(256, 512, device=device)
+    compiled = torch.compile(model, backend=QuickCompiler())
+    ferry.attach(compiled, **ZERO_BUDGET)
+    compiled(x).sum().backward()
+    assert accumulated_in_graph(lambda: compiled(x).sum().backward()) > 0
+    model.layers[0].bias.register_post_accumulate_grad_hook(lambda _: None)
+    assert accumulated_in_graph(lambda: compiled(x).sum().backward()) == 0
+
+
 @pytest.mark.parametrize("backend", [QuickCompiler(), "inductor"], ids=["quick", "inductor"])
 def test_a_whole_model_s_gradients_never_exist_twice(device, backend):
     model, x = build(device, Wide), torch.randn(256, 512, device=device, requires_grad=True)
@@ -140,12 +149,5 @@ def test_a_whole_model_s_gradients_never_exist_twice(device, backend):
     ferry.attach(compiled, **ZERO_BUDGET)
     compiled(x).sum().backward()
     once = [layer.weight.grad.clone() for layer in model.layers]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        compiled(x).sum().backward()
-    during = [
-        e
-        for e in profile.events()
-        if e.name == "aten::add_" and e.cpu_parent.name == "ferry::accumulate"
-    ]
-    assert len(during) == len([x, *model.layers])
+    assert accumulated_in_graph(lambda: compiled(x).sum().backward()) == len([x, *model.layers])
     assert_same_bits([layer.weight.grad for layer in model.layers], [2 * g for g in once])

@@ -14,7 +14,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import bits, runtime, saved_stats
+from helpers import bits, deterministic, runtime, saved_stats
 from torch.utils import _pytree
 
 pytestmark = pytest.mark.no_sim("PyTorch has no samples for it")
@@ -48,6 +48,18 @@ def gradients(op, sample, context):
     return [None if gradient is None else bits(gradient.to_dense()).tolist() for gradient in found]
 
 
+def differs_without_atomics(op, sample, rt):
+    """On a GPU, three runs of a kernel that adds atomically may agree by chance."""
+    with deterministic():
+        try:
+            expected = gradients(op, sample, contextlib.nullcontext)
+        except RuntimeError as error:
+            if "deterministic" not in str(error):
+                raise
+            return False
+        return any(gradients(op, sample, rt.saved_tensors) != expected for _ in "ab")
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_gradients_at_a_budget_of_zero(device, part):
     warnings.simplefilter("ignore")
@@ -66,7 +78,8 @@ def test_gradients_at_a_budget_of_zero(device, part):
                 continue  # It is not deterministic.
             compared += 1
             # The second run can rely on the proofs of the first.
-            if any(gradients(op, sample, rt.saved_tensors) != expected for _ in "ab"):
+            differs = any(gradients(op, sample, rt.saved_tensors) != expected for _ in "ab")
+            if differs and (device.type == "cpu" or differs_without_atomics(op, sample, rt)):
                 wrong.append(f"{op.full_name}, sample {index}")
         recomputed += saved_stats(rt)["recomputed_bytes"] > 0
     assert wrong == []

@@ -15,7 +15,7 @@ import torch
 from torch._dynamo.callback import callback_handler
 from torch._inductor import config, ir, lowering
 from torch._inductor.graph import GraphLowering
-from torch._prims_common import is_non_overlapping_and_dense, make_channels_last_strides_for
+from torch._prims_common import make_channels_last_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, has_free_unbacked_symbols
 
@@ -109,7 +109,7 @@ def _save(graph: Graph, node: Node, prefers_channels_last: bool) -> Node:
     tensor = node.meta["val"]
     strides = list(tensor.stride())
     is_image = prefers_channels_last and tensor.dim() == 4 and not has_free_symbols(tensor)
-    if is_image and is_non_overlapping_and_dense(tensor):
+    if is_image and _aten.is_non_overlapping_and_dense(tensor):
         strides = list(make_channels_last_strides_for(tensor.shape))
     arguments = [
         stride if isinstance(stride, int) else call(graph, stride, _aten.sym_stride.int, node, dim)
