@@ -107,7 +107,7 @@ class Job:
     def __init__(self, case: Case, variant: str, args: argparse.Namespace) -> None:
         self.case, self.device, self.steps = case, torch.device(args.device), 0
         self.length = 32 if args.tiny else 8192
-        self.tokens = workloads.text().to(self.device)
+        self.tokens = workloads.text()[: 256 * self.length].to(self.device)
         torch.manual_seed(0)
         with self.device:
             self.model = Model(case, args.tiny).train()

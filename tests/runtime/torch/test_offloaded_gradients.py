@@ -135,6 +135,10 @@ def test_device_memory_does_not_hold_them_and_pinned_memory_does_not_grow(device
     job.train(2, 2, clip)
     assert memory.max_memory_allocated() - base < 0.75 * layers * BLOCK_BYTES
     assert job.rt.stats()["pinned_pool"]["live_bytes"] == pinned
+    window, held = job.handle.device_bytes, memory.memory_allocated()
+    job.optimizer.state.clear()
+    job.handle.close()
+    assert memory.memory_allocated() <= held - window
 
 
 def test_what_needs_an_address_is_refused(device):

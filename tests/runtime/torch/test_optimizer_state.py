@@ -181,6 +181,19 @@ def reset(job):
     job.train(2)
 
 
+def set_aside(job):
+    saved = job.train(2).optimizer.state
+    job.optimizer.state = type(optim.SGD([job.x]).state)(dict)
+    job.train(1).optimizer.state = saved
+    job.train(2)
+
+
+def go_on_with_a_copy(job):
+    job.train(2)
+    job.model, job.optimizer = copy.deepcopy((job.model, job.optimizer))
+    job.train(2)
+
+
 def add_group(job):
     extra = nn.Parameter(torch.ones(32, 32).to(job.device))
     job.train(2).optimizer.add_param_group({"params": [extra]})
@@ -207,6 +220,8 @@ def with_closure_and_hooks(job):
         assign_data,
         move_to_device,
         reset,
+        set_aside,
+        go_on_with_a_copy,
         add_group,
         with_closure_and_hooks,
     ],
@@ -301,6 +316,8 @@ def test_what_cannot_be_offloaded_is_refused_by_name(device):
         rt.offload_optimizer(job.optimizer)
     with pytest.raises(ferry.InvalidArgumentError, match="is on meta"):
         rt.offload_optimizer(optim.AdamW(nn.Linear(2, 2, device="meta").parameters()))
+    with pytest.raises(ferry.InvalidArgumentError, match="shares memory"):
+        rt.offload_optimizer(optim.AdamW([weights[0], nn.Parameter(weights[0].data)]))
     job.offload()
     with pytest.raises(ferry.InvalidArgumentError, match="already"):
         job.offload()

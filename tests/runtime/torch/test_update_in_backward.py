@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from helpers import assert_same_bits
+from helpers import assert_same_bits, current_stream, new_stream, on_stream
 from optimizer_jobs import BLOCK_BYTES, Job, clip
 from torch import optim
 from torch.utils.checkpoint import checkpoint
@@ -57,6 +57,41 @@ def test_the_rest_of_backward_reads_the_old_weights(device):
     assert_same_bits(run(start(device, 1)), run(start(device)))
 
 
+def on_a_side_stream(job):
+    main, side = current_stream(job.device), new_stream(job.device)
+    for _ in range(4):
+        side.wait_stream(main)
+        with on_stream(job.device, side):
+            job.backward()
+        main.wait_stream(side)
+        job.optimizer.step()
+        job.optimizer.zero_grad(set_to_none=False)
+
+
+def with_a_weight_left_out(job):
+    job.train(2)
+    weights = job.optimizer.param_groups[0]["params"]
+    left_out = weights.pop(4)
+    job.train(2)
+    weights.insert(4, left_out)
+
+
+def with_a_new_optimizer(job):
+    job.train(2)
+    job.earlier, job.optimizer = job.optimizer, optim.AdamW(job.weights)
+    if hasattr(job, "rt"):
+        job.rt.offload_optimizer(job.optimizer, update_in_backward=1)
+    job.train(3)
+
+
+@pytest.mark.parametrize("loop", [on_a_side_stream, with_a_weight_left_out, with_a_new_optimizer])
+def test_other_loops_keep_their_bits(device, loop):
+    jobs = start(device, 1), start(device)
+    for job in jobs:
+        loop(job)
+    assert_same_bits(*(job.tensors() for job in jobs))
+
+
 def decay(job):
     job.model.layers[3].up.weight.data.mul_(0.5)
 
@@ -67,6 +102,7 @@ MISTAKES = {
     "learning rate": (lambda job: job.optimizer.param_groups[0].update(lr=1.0), "learning rate"),
     "weight": (decay, "a weight has been changed"),
     "zero_grad": (lambda job: job.optimizer.zero_grad(), "a gradient has been reset"),
+    "new state": (lambda job: setattr(job.optimizer, "state", {}), "has updated some"),
     "state_dict": (lambda job: job.optimizer.state_dict(), r"call optimizer.step\(\) first"),
 }
 

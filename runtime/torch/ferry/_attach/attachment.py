@@ -131,7 +131,9 @@ class Attachment:
         self._model, self._optimizer, self._config = model, optimizer, config
         self._is_limited = is_limited
         self._placement = Placement()
+        self._to_place = optimizer if is_limited else None
         self._start(structure.device_of(model.parameters()))
+        self._place()
         self._thread = _Thread()
         self._passes = 0
         self._closed = self._checkpoints = self._advised = False
@@ -217,7 +219,7 @@ class Attachment:
         self._leave(opener)
         if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
             # An evaluation may be the first call of a model that is still on the CPU.
-            if self._optimizer is not None and self._runtime.device.type == "cpu":
+            if self._to_place is not None:
                 self._follow_device(inputs)
             return
         is_module = isinstance(opener, nn.Module)
@@ -258,14 +260,19 @@ class Attachment:
                 thread.opener, thread.context = None, None
 
     def _start(self, device: torch.device) -> None:
-        self._runtime = Runtime(self._config, device)
+        runtime = Runtime(self._config, device)
         if device.type == "cuda" and self._is_limited:
             allocator.avoid_fragmentation()
-        if device.type != "cpu" and self._is_limited and self._optimizer is not None:
-            with torch.inference_mode(False), torch.no_grad():
-                self._placement.place(self._runtime, self._model, self._optimizer)
+        parts = runtime.saved_tensors(self._model), Room(runtime), graphs.Targets(runtime)
+        self._runtime, (self._context, self._room, self._targets) = runtime, parts
+
+    def _place(self) -> None:
+        if self._to_place is None or self._runtime.device.type == "cpu":
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            self._placement.place(self._runtime, self._model, self._to_place)
         self._context = self._runtime.saved_tensors(self._model)
-        self._room, self._targets = Room(self._runtime), graphs.Targets(self._runtime)
+        self._to_place = None
 
     def _follow_device(self, inputs: Any) -> None:
         first = next(self._model.parameters(), None)
@@ -274,6 +281,7 @@ class Attachment:
             now = structure.device_of([*self._model.parameters(), *_tree.tensors(inputs)])
             if now != device:
                 self._start(now)
+        self._place()
 
     def _prepare(self, inputs: Any) -> bool:
         """Keeps up with the model before a pass. Returns whether that has room to spare."""

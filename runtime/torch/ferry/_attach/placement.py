@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import inspect
+import traceback
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,16 +15,16 @@ from torch import nn
 
 from ferry import _C
 from ferry._attach import structure
-from ferry._optimizer import gradients, kinds
+from ferry._optimizer import checks, gradients, kinds
 from ferry._optimizer.guarded_state import GuardedState
-from ferry._optimizer.offloaded import OffloadedOptimizer, check_optimizer
+from ferry._optimizer.offloaded import OffloadedOptimizer
 from ferry._residency import moves
 from ferry._residency.streamed_steps import move_state
 from ferry._residency.streaming import WeightStreamer
 from ferry._runtime import Runtime
-from ferry.errors import InvalidArgumentError
+from ferry.errors import Error, InvalidArgumentError
 
-# No step has been measured yet, so these are shares of the limit. Nothing leaves the GPU while the
+# No step has been measured yet, so these are shares of the room. Nothing leaves the GPU while the
 # lasting tensors take no more than the first, and no weight while they and their gradients take no
 # more than the second. Once some leave, the rest are held to the third.
 _MOST, _MOST_WITHOUT_STATE, _AIM = 0.75, 0.65, 0.5
@@ -29,6 +32,10 @@ _MOST, _MOST_WITHOUT_STATE, _AIM = 0.75, 0.65, 0.5
 _ADAPTER_SHARE = 0.1
 # Frozen weights are compressed once the GPU has waited for this share of the uploads' time.
 _STALLED_SHARE = 0.2
+
+# What has been set up for each model, for its later attachments. Its blocks keep a streamer alive.
+_streamers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[WeightStreamer]]
+_streamers = weakref.WeakKeyDictionary()
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -39,12 +46,27 @@ def _trained(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor.requires_grad]
 
 
-def _is_splittable(optimizer: torch.optim.Optimizer) -> bool:
+def _is_splittable(
+    optimizer: torch.optim.Optimizer, model: nn.Module, device: torch.device
+) -> bool:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
     try:
-        check_optimizer(optimizer)
+        checks.check_optimizer(optimizer)
+        checks.check_params([*set(params) - set(model.parameters())], device, may_stream=True)
+        checks.check_apart(params)
     except InvalidArgumentError:
         return False
     return True
+
+
+def _refuse_inside_a_step(optimizer: torch.optim.Optimizer) -> None:
+    """That step is the ordinary one, and could not finish."""
+    step = inspect.unwrap(type(optimizer).step).__code__
+    if any(frame.f_code is step for frame, _ in traceback.walk_stack(None)):
+        raise Error(
+            "Ferry cannot take the model or the optimizer's state off the GPU inside "
+            "optimizer.step(closure); call the model once before the first step"
+        )
 
 
 def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -53,6 +75,16 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
     return sum(
         (copies(g) if copies else 2) * _bytes(_trained(g["params"])) for g in optimizer.param_groups
     )
+
+
+def _room(runtime: Runtime, tensors: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> int:
+    """The limit, less what the GPU holds beside these tensors, their gradients and the state."""
+    runtime._policy.room()  # This settles the limit.
+    limit: int = runtime.stats()["saved_tensors"]["memory_limit_bytes"]
+    own = [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]
+    own += [value for entry in optimizer.state.values() for value in entry.values()]
+    here = _bytes(t for t in own if isinstance(t, torch.Tensor) and t.device == runtime.device)
+    return limit - max(runtime._policy.in_use() - here, 0)
 
 
 def _spread(count: int, chosen: int) -> list[int]:
@@ -106,68 +138,77 @@ def _choose(blocks: list[_Block], excess: float) -> list[_Block]:
 
 
 class Placement:
-    """Puts a model on the runtime's GPU, as far as it fits."""
+    """Puts one model on a GPU, as far as it fits."""
 
     def __init__(self) -> None:
         self.streamer: WeightStreamer | None = None
         self.optimizer: OffloadedOptimizer | None = None
-        self._frozen_bytes = 0
+        self._has_compressed = self._is_leaving_cpu = False
 
     def place(self, runtime: Runtime, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        tensors = moves.tensors_of(model)
+        """If it fails or is interrupted, the next call goes on from there."""
+        earlier = _streamers[model]() if model in _streamers else None
+        if earlier is not None and not earlier._native.closed():
+            self.streamer = earlier
+            runtime._streamers.add(earlier)
+        ours = set(self.streamer._weights if self.streamer else ())
+        tensors = [tensor for tensor in moves.tensors_of(model) if tensor not in ours]
         # The program, or a library such as FSDP, has placed them.
         if isinstance(optimizer.state, GuardedState) or not all(
             _C.is_plain(tensor) and not nn.parameter.is_lazy(tensor) for tensor in tensors
         ):
             return
-        runtime._policy.room()  # This settles the limit.
-        limit = runtime.stats()["saved_tensors"]["memory_limit_bytes"]
-        made = [v for entry in optimizer.state.values() for v in entry.values()]
-        made += [param.grad for param in model.parameters()]
-        here = [t for t in (*tensors, *made) if torch.is_tensor(t) and t.device == runtime.device]
-        others = max(runtime._policy.in_use() - _bytes(here), 0)
-        rest = others + _bytes(tensors) + _bytes(_trained(tensors))
+        self._is_leaving_cpu |= all(tensor.is_cpu for tensor in tensors)
+        room = _room(runtime, tensors, optimizer)
+        rest = _bytes(tensors) + _bytes(_trained(tensors))
         state = _state_bytes(optimizer)
 
-        fits = rest + state <= _MOST * limit
-        splits = not fits and _is_splittable(optimizer)
-        offloads = splits and state > limit / 20
-        window = min(0.4 * state, limit / 10) if offloads else state
+        fits = not _trained(ours) and rest + state <= _MOST * room
+        splits = not fits and _is_splittable(optimizer, model, runtime.device)
+        offloads = splits and (state > room / 20 or bool(_trained(ours)))
+        window = min(0.4 * state, room / 10) if offloads else state
         blocks = []
-        if not fits and rest + window > _MOST_WITHOUT_STATE * limit:
+        if not (fits or ours) and rest + window > _MOST_WITHOUT_STATE * room:
             # DDP hooks the gradients, and a streamer takes no weight that has one.
             is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
             is_clean = all(param.grad is None for param in model.parameters())
             candidates = _blocks(model, may_train=splits and is_clean and not is_shared)
-            blocks = _choose(candidates, rest + window - _AIM * limit)
+            blocks = _choose(candidates, rest + window - _AIM * room)
+        if blocks or offloads:
+            _refuse_inside_a_step(optimizer)
 
-        streamed = [tensor for block in blocks for tensor in block.streamed]
         if blocks:
-            self.streamer = runtime.stream_weights(
-                [block.module for block in blocks],
-                _slot_bytes(blocks),
-                model=model,
-                keep=[tensor for block in blocks for tensor in block.kept],
-            )
-            self._frozen_bytes = _bytes(streamed) - _bytes(_trained(streamed))
-        else:
-            if all(tensor.is_cpu for tensor in tensors):
+            self._stream(runtime, model, blocks)
+            offloads |= any(_trained(block.streamed) for block in blocks)
+        elif not ours:
+            if self._is_leaving_cpu:
                 runtime.move(model, "device")
-            window = max(window, _AIM * limit - rest)
-        if offloads or _trained(streamed):
-            self.optimizer = runtime.offload_optimizer(optimizer, int(window))
+            window = max(window, _AIM * room - rest)
+        self._is_leaving_cpu = False
+        if offloads:
+            self.optimizer = runtime.offload_optimizer(optimizer, max(int(window), 0))
         else:
             _move_state(optimizer, runtime.device)
 
+    def _stream(self, runtime: Runtime, model: nn.Module, blocks: list[_Block]) -> None:
+        self.streamer = runtime.stream_weights(
+            [block.module for block in blocks],
+            _slot_bytes(blocks),
+            model=model,
+            keep=[tensor for block in blocks for tensor in block.kept],
+        )
+        _streamers[model] = weakref.ref(self.streamer)
+
     def review(self, stats: dict[str, Any]) -> None:
         """Compresses the frozen weights once that would save time, if the host has ample room."""
-        if self.streamer is None or not self._frozen_bytes:
+        if self.streamer is None or self.streamer._native.closed() or self._has_compressed:
             return
         waits, pool = stats["timing"]["waits"], stats["pinned_pool"]
         stalled = sum(wait["wait_ns"] for wait in waits if wait["cause"] == "weights")
-        has_room = self._frozen_bytes < (pool["limit_bytes"] - pool["reserved_bytes"]) / 2
+        frozen = _bytes(weight for weight in self.streamer._weights if not weight.requires_grad)
+        has_room = frozen < (pool["limit_bytes"] - pool["reserved_bytes"]) / 2
         if has_room and stalled > _STALLED_SHARE * stats["transfer"]["upload"]["busy_ns"]:
-            self._frozen_bytes = 0
+            self._has_compressed = True
             self.streamer.compress()
 
 

@@ -47,7 +47,8 @@ class _SpentGradient(torch.Tensor):
             raise Error(
                 f"{op} was given a gradient that update_in_backward has used and freed. That "
                 "option is for loops with so many backward passes in each step, and with no "
-                "clipping, GradScaler, DDP or other use of the gradients"
+                "clipping, GradScaler, DDP or other use of the gradients. Close its handle "
+                "before you replace the optimizer"
             )
         for tensor in tree_leaves(args):
             if not isinstance(tensor, _SpentGradient):
@@ -75,7 +76,7 @@ class EarlyUpdates:
     def reset(self) -> None:
         self._counts: collections.Counter[torch.Tensor] = collections.Counter()
         self._streams: dict[torch.Tensor, Any] = {}
-        self._numbers: dict[torch.Tensor, int] | None = None
+        self._numbers: dict[torch.Tensor, int] = {}
         self._done: list[int] = []
         self._results: stand_in.Twins = {}
         self._watches: list[_C.WriteWatch] = []
@@ -100,8 +101,10 @@ class EarlyUpdates:
     def update_part_of(self, param: torch.Tensor) -> None:
         """Does so if all of its gradients are whole, and were made on the current stream."""
         parts = self._parts
-        if self._numbers is None or self._numbers.get(param) not in parts.places:
-            self._numbers = {p: n for n in parts.places for p in parts.params_of(n)}
+        if not self._done:
+            stepped = {p for group in self._optimizer.param_groups for p in group["params"]}
+            whole = [n for n in parts.places if stepped.issuperset(parts.params_of(n))]
+            self._numbers = {p: n for n in whole for p in parts.params_of(n)}
         if (number := self._numbers.get(param)) is None:
             return
         params = parts.params_of(number)
@@ -121,6 +124,9 @@ class EarlyUpdates:
         with torch._C._DisableAutocast():
             parts.update([number], lambda _, views: self._step(twins, views))
         for twin in twins.values():
+            # A gradient that was zeroed, and not freed, may belong to another stream.
+            if twin.grad is not None and not twin.is_cpu:
+                twin.grad.record_stream(self._streams[param])
             twin.grad = None
         self._results |= twins
         self._watches.append(_C.WriteWatch(params))
@@ -140,7 +146,7 @@ class EarlyUpdates:
             torch._foreach_copy_(list(results), list(results.values()))
         for param, twin in results.items():
             stream = torch.get_device_module(param.device).current_stream()
-            if stream != self._streams[param]:
+            if not twin.is_cpu and stream != self._streams[param]:
                 twin.record_stream(stream)
         self.reset()
         return set(results)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 
-from ferry._optimizer.parts import State
+from ferry._optimizer.parts import State, is_large
 
 
 class GuardedState(MutableMapping[torch.Tensor, dict[str, Any]]):
@@ -56,6 +57,20 @@ class GuardedState(MutableMapping[torch.Tensor, dict[str, Any]]):
 
     def copy(self) -> State:
         return collections.defaultdict(dict, self)
+
+    def detach(self) -> None:
+        """Keeps the values as they are now, and no longer follows the optimizer."""
+        self._state = {param: dict(entry) for param, entry in self._state.items()}
+        self._shown = contextlib.nullcontext
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> State:
+        """The copy belongs to an ordinary optimizer, so its tensors are beside their parameters."""
+        copied = copy.deepcopy(self.copy(), memo)
+        for param, entry in copied.items():
+            entry.update(
+                {k: value.to(param.device) for k, value in entry.items() if is_large(value)}
+            )
+        return copied
 
     def __reduce__(self) -> Any:
         return self.copy().__reduce__()

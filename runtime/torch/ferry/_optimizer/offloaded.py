@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ferry import _C
 from ferry._compile.scope import run_uncompiled
-from ferry._optimizer import gradients, kinds, stand_in
+from ferry._optimizer import checks, gradients, kinds, stand_in
 from ferry._optimizer.early_updates import EarlyUpdates
 from ferry._optimizer.guarded_state import GuardedState
 from ferry._optimizer.parts import Parts, Place, is_large
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 # Copies overlap updates if the window holds many parts, but each costs a call of the optimizer.
 _PARTS_IN_WINDOW = 8
 _MOST_PART_BYTES = 256 << 20
+
+# A parameter's gradients go to the optimizer that was offloaded last.
+_latest_hooks: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 @dataclasses.dataclass
@@ -60,8 +64,8 @@ class OffloadedOptimizer:
             )
         self._device, self._optimizer, self._streamers = device, optimizer, streamers
         self._passes = update_in_backward
-        self._copies = kinds.COPIES[check_optimizer(optimizer)]
-        self._check_params()
+        self._copies = kinds.COPIES[checks.check_optimizer(optimizer)]
+        checks.check_params(self._params(), self._device, may_stream=not self._passes)
         expected = sum(self._expected_bytes(p for p in self._params() if p.requires_grad).values())
         budget = None if device_budget is None else str(device_budget)
         native = _C.OptimizerState(runtime, expected, budget)
@@ -73,7 +77,7 @@ class OffloadedOptimizer:
         window = gradients.window_for(streamed)
         # Neither has pinned anything yet, so this checks that the host has room for both.
         native = _C.OptimizerState(runtime, expected + streamed, str(window))
-        self._gradients = gradients.Gradients(native)
+        self._gradients: gradients.Gradients | None = gradients.Gradients(native)
         self._param_hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._lock = threading.RLock()
         self._is_half_stepped = False
@@ -104,7 +108,7 @@ class OffloadedOptimizer:
     @property
     def device_bytes(self) -> int:
         """The GPU memory that the state and offloaded gradients pass through."""
-        if self._parts is None:
+        if self._parts is None or self._gradients is None:
             return 0
         return self._parts.native.device_bytes() + self._gradients.native.device_bytes()
 
@@ -126,7 +130,7 @@ class OffloadedOptimizer:
             for entry, key, value in moved:
                 entry[key] = value
             self._optimizer.state = collections.defaultdict(dict, state)
-            self._parts = self._early = None
+            self._parts = self._early = self._gradients = None
             for hook in [*self._hooks, *self._param_hooks.values()]:
                 hook.remove()
             # A scheduler may have wrapped the step since. That then runs the class's.
@@ -158,27 +162,6 @@ class OffloadedOptimizer:
     def _params(self) -> list[torch.Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
-    def _check_params(self) -> None:
-        if any(group.get("differentiable") for group in self._optimizer.param_groups):
-            raise InvalidArgumentError(
-                "the state of a differentiable optimizer cannot be offloaded"
-            )
-        for param in self._params():
-            if _C.is_streamed(param):
-                if not (self._passes and param.requires_grad):
-                    continue
-                problem = "is streamed, which update_in_backward does not allow"
-            elif param.device != self._device:
-                problem = f"is on {param.device}, but the runtime is on {self._device}"
-            elif not _C.is_plain(param):
-                problem = f"is a {type(param).__name__} or not dense, as under FSDP2"
-            else:
-                continue
-            raise InvalidArgumentError(
-                "Ferry cannot offload this optimizer's state, because its parameter of shape "
-                f"{tuple(param.shape)} {problem}"
-            )
-
     def _check_not_early(self) -> None:
         if self._early and self._early.has_begun:
             raise Error(
@@ -189,7 +172,7 @@ class OffloadedOptimizer:
     def _check_whole(self) -> None:
         if self._is_half_stepped:
             raise Error(
-                "the last optimizer step was cut short, so only some parameters have been updated; "
+                "the optimizer's last step or load was cut short, so only some of it has happened; "
                 "load the model and the optimizer from a checkpoint"
             )
         self._check_not_early()
@@ -227,8 +210,12 @@ class OffloadedOptimizer:
         """Loading replaces `optimizer.state`, and so do some programs, to reset it."""
         assert self._parts
         if (given := self._optimizer.state) is not self._guard:
+            self._check_not_early()
             entries, state = dict(given), self._parts.state
             self._parts.show()
+            # The program may have set the old state aside, to put it back later.
+            self._guard.detach()
+            self._guard = GuardedState(state, self._shown)
             state.clear()
             state.update(entries)
             vars(self._optimizer)["state"] = self._guard
@@ -249,6 +236,7 @@ class OffloadedOptimizer:
 
     def _after_load(self, optimizer: torch.optim.Optimizer) -> None:
         with self._lock:
+            self._is_half_stepped = True
             for param, entry in optimizer.state.items():
                 for key, value in entry.items():
                     if isinstance(value, _Unmoved):
@@ -263,12 +251,14 @@ class OffloadedOptimizer:
         for param in self._params():
             wanted = self._early is not None or _C.is_streamed(param)
             if wanted and param.requires_grad and param not in self._param_hooks:
-                hook = _hook_for(weakref.ref(self))
-                self._param_hooks[param] = param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+                if param in _latest_hooks:
+                    _latest_hooks[param].remove()
+                hook = param.register_post_accumulate_grad_hook(_hook_for(weakref.ref(self)))  # type: ignore[no-untyped-call]
+                self._param_hooks[param] = _latest_hooks[param] = hook
 
     def _after_gradient(self, param: torch.Tensor) -> None:
         with self._lock:
-            if _C.is_streamed(param):
+            if self._gradients and _C.is_streamed(param):
                 self._gradients.adopt(param)
             elif self._early and not self._is_half_stepped and self._early.is_ready(param):
                 if not self._early.has_begun:
@@ -282,7 +272,7 @@ class OffloadedOptimizer:
             loss = closure() if closure else None
         with self._lock:
             assert self._parts
-            self._check_params()
+            checks.check_params(self._params(), self._device, may_stream=not self._passes)
             self._hook_params()
             self._take_state()
             try:
@@ -359,26 +349,6 @@ def _hook_for(owner: weakref.ref[OffloadedOptimizer]) -> Callable[[torch.Tensor]
             alive._after_gradient(param)
 
     return hook
-
-
-def check_optimizer(optimizer: torch.optim.Optimizer) -> type:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"offload_optimizer takes an optimizer, not {type(optimizer).__name__}")
-    name = type(optimizer).__name__
-    if (kind := kinds.known_kind(optimizer)) is None:
-        names = ", ".join(sorted(kind.__name__ for kind in kinds.COPIES))
-        raise InvalidArgumentError(
-            f"{name} is not known to update each parameter by itself, so its state cannot be "
-            f"offloaded in parts; these of torch.optim are: {names}"
-        )
-    if isinstance(optimizer.state, GuardedState):
-        raise InvalidArgumentError(f"the state of this {name} is offloaded already")
-    patch = vars(optimizer).get("step")
-    if patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"):
-        raise InvalidArgumentError(
-            f"the step of this {name} has been replaced; offload it before that"
-        )
-    return kind
 
 
 def _before_load(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
