@@ -35,7 +35,7 @@ _PARTS_IN_WINDOW = 8
 _MOST_PART_BYTES = 256 << 20
 
 # A parameter's gradients go to the optimizer that was offloaded last.
-_latest_hooks: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_latest_hooks: Any = WeakIdKeyDictionary()
 
 
 @dataclasses.dataclass

@@ -117,11 +117,9 @@ class Parts:
 
     def _is_intact(self, place: Place) -> bool:
         value = self.state.get(place.param, {}).get(place.key)
-        return value is place or (
-            (shown := place.shown) is not None
-            and value is shown
-            and shown.data_ptr() == place.address
-        )
+        if place.shown is not None and value is place.shown:
+            return place.shown.data_ptr() == place.address
+        return value is place
 
     def _hide(self, places: list[Place]) -> None:
         for place in places:
