@@ -68,7 +68,6 @@ absl::StatusOr<Storage> CodedWeights::Encode(const Storage& host, size_t offset,
   FERRY_ASSIGN_OR_RETURN(
       const Storage spill,
       engine_.pinned_pool().Allocate(SpillSize(dtype, size, capacity)));
-  spill.RecordStream(stream);
   FERRY_ASSIGN_OR_RETURN(const Fence allocated, stream.Record());
   FERRY_ASSIGN_OR_RETURN(
       const Fence uploaded,
@@ -76,8 +75,11 @@ absl::StatusOr<Storage> CodedWeights::Encode(const Storage& host, size_t offset,
   FERRY_RETURN_IF_ERROR(stream.WaitFor(uploaded));
   FERRY_RETURN_IF_ERROR(
       codec_.Encode(PlainRange::Of(plain, dtype), primary, spill, stream));
-  FERRY_ASSIGN_OR_RETURN(const Fence encoded, stream.Record());
-  FERRY_RETURN_IF_ERROR(encoded.Synchronize());
+  FERRY_ASSIGN_OR_RETURN(const Fence encoded, RecordAfterKernel());
+  const absl::Status finished = encoded.Synchronize();
+  // The kernel may still be writing the spill.
+  engine_.device().Fail(finished);
+  FERRY_RETURN_IF_ERROR(finished);
   FERRY_ASSIGN_OR_RETURN(const size_t coded_size, Codec::ReadCodedSize(spill));
   if (coded_size > capacity) return Storage();
   FERRY_ASSIGN_OR_RETURN(Storage coded,
@@ -87,6 +89,13 @@ absl::StatusOr<Storage> CodedWeights::Encode(const Storage& host, size_t offset,
       engine_.Bulk({{&coded, 0, &primary, 0, coded_size}}, encoded));
   FERRY_RETURN_IF_ERROR(stored.Synchronize());
   return coded;
+}
+
+// If this fails, nothing can be ordered after that kernel.
+absl::StatusOr<Fence> CodedWeights::RecordAfterKernel() {
+  absl::StatusOr<Fence> fence = stream_->Record();
+  engine_.device().Fail(fence.status());
+  return fence;
 }
 
 absl::Status CodedWeights::GrowStaging(size_t size) {
@@ -115,11 +124,7 @@ absl::Status CodedWeights::Fetch(const WeightPiece& piece, const Storage& slot,
         bytes.data(), CapacityOf(image.dtype, size), *stream_);
     FERRY_RETURN_IF_ERROR(Codec::Decode({&slot, offset, size, image.dtype},
                                         primary, Storage(), *stream_));
-    const absl::StatusOr<Fence> decoded = stream_->Record();
-    // Nothing could be ordered after that kernel.
-    engine_.device().Fail(decoded.status());
-    FERRY_ASSIGN_OR_RETURN(vacated, decoded);
-    slot.RecordFence(vacated);
+    FERRY_ASSIGN_OR_RETURN(vacated, RecordAfterKernel());
     after.Add(vacated);
     offset += size;
   }

@@ -72,6 +72,7 @@ class CodedWeights {
   // Returns no storage if the chunk does not fit its capacity.
   absl::StatusOr<Storage> Encode(const Storage& host, size_t offset,
                                  size_t size, DType dtype);
+  absl::StatusOr<Fence> RecordAfterKernel();
   absl::Status GrowStaging(size_t size);
 
   TransferEngine& engine_;

@@ -108,6 +108,8 @@ std::unique_ptr<Actor> MakeAutogradActor(Stage& stage, uint64_t seed);
 std::unique_ptr<Actor> MakeBufferActor(Stage& stage, uint64_t seed);
 std::unique_ptr<Actor> MakeWeightActor(Stage& stage, uint64_t seed);
 std::unique_ptr<Actor> MakeTransferActor(Stage& stage, uint64_t seed);
+std::unique_ptr<Actor> MakeOptimizerActor(Stage& stage, uint64_t seed);
+std::unique_ptr<Actor> MakeCodedWeightActor(Stage& stage, uint64_t seed);
 
 }  // namespace ferry::testing
 

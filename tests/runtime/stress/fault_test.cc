@@ -92,8 +92,8 @@ TEST_P(Faults, AStickyErrorIsReportedAndLeaksNothing) { Sweep(Fault::kSticky); }
 
 std::string RoleName(const ::testing::TestParamInfo<int>& info) {
   constexpr std::array<const char*, kRoles> kNames = {
-      "staging", "loader",  "readback", "autograd",
-      "buffers", "weights", "transfers"};
+      "staging", "loader",    "readback",  "autograd",     "buffers",
+      "weights", "transfers", "optimizer", "coded_weights"};
   return kNames[info.param];
 }
 

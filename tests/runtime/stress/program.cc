@@ -25,9 +25,9 @@ namespace {
 
 // In the order of Role.
 constexpr std::array<std::unique_ptr<Actor> (*)(Stage&, uint64_t), kRoles>
-    kMakers = {MakeStagingActor,  MakeLoaderActor, MakeReadbackActor,
-               MakeAutogradActor, MakeBufferActor, MakeWeightActor,
-               MakeTransferActor};
+    kMakers = {MakeStagingActor,  MakeLoaderActor,    MakeReadbackActor,
+               MakeAutogradActor, MakeBufferActor,    MakeWeightActor,
+               MakeTransferActor, MakeOptimizerActor, MakeCodedWeightActor};
 
 constexpr int kDelayMicroseconds = 300;
 

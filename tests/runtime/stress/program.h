@@ -23,8 +23,10 @@ enum class Role : uint8_t {
   kBuffers,
   kWeights,
   kTransfers,
+  kOptimizer,
+  kCodedWeights,
 };
-inline constexpr int kRoles = 7;
+inline constexpr int kRoles = 9;
 
 struct ProgramOptions {
   uint64_t seed = 0;

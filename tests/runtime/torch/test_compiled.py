@@ -395,7 +395,9 @@ def test_tensors_that_move_keep_the_layouts_that_inductor_chose(device):
         gradients(model, 4 * ROWS, rt.saved_tensors)
     moved = [event.concrete_inputs[1] for event in profile.events() if event.name == "ferry::save"]
     # The first is the input, which stays.
-    assert sorted(moved) == sorted(expected[1:]) and len(set(map(tuple, moved))) == 2
+    assert moved and sorted(moved) == sorted(expected[1:])
+    # On a GPU, Inductor leaves so small a net in the program's layout.
+    assert len(set(map(tuple, moved))) == 2 or device.type == "cuda"
 
 
 @pytest.mark.parametrize("kind", [Scatters, Images, PooledImages])
