@@ -224,6 +224,7 @@ def test_compiled_blocks_are_offloaded_with_no_graph_break(device):
     assert saved_stats(rt)["offloaded_bytes"] > 0
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_lazy_and_scripted_parts_are_left_to_themselves(device):
     def make():
         torch.manual_seed(0)

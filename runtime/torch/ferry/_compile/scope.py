@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import math
@@ -105,7 +106,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# Inductor's setting is the process's, so the last scope to close on any thread takes it back.
+# Where Inductor's setting is the process's, the last scope to close on any thread takes it back.
 _open: weakref.WeakSet[Scope] = weakref.WeakSet()
 _lock = threading.RLock()
 
@@ -146,7 +147,9 @@ def end(pack: object) -> None:
     with _lock:
         _open.discard(scope)
         installed = config.custom_partitioner_fn
-        if not _open:
+        # Newer versions of PyTorch keep a setting for each thread.
+        override = config._config["custom_partitioner_fn"].user_override
+        if not (_thread.scopes if isinstance(override, contextvars.ContextVar) else _open):
             config.custom_partitioner_fn = getattr(installed, "replaced", installed)
     if _graphs_compiled() != scope._graphs:
         scope._policy.note_compilation()
