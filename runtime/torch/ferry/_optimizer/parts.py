@@ -117,9 +117,9 @@ class Parts:
 
     def _is_intact(self, place: Place) -> bool:
         value = self.state.get(place.param, {}).get(place.key)
-        if place.shown is not None and value is place.shown:
-            return place.shown.data_ptr() == place.address
-        return value is place
+        if value is place or place.shown is None:
+            return value is place
+        return place.shown.data_ptr() == place.address and value is place.shown
 
     def _hide(self, places: list[Place]) -> None:
         for place in places:
