@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <exception>
 #include <optional>
 #include <string>
@@ -14,6 +13,7 @@
 
 #include "ferry/runtime/c_api/tensor.h"
 #include "ferry/runtime/torch/bindings/bridge.h"
+#include "ferry/runtime/torch/saving.h"
 #include "ferry/runtime/torch/streaming/write_guard.h"
 
 namespace ferry::pytorch {
@@ -114,7 +114,7 @@ class WriteWatch {
   explicit WriteWatch(const py::list& tensors) {
     for (const py::handle object : tensors) {
       const at::TensorBase& tensor = Unpack(object);
-      watched_.push_back({tensor, tensor.storage(), tensor._version()});
+      watched_.push_back({tensor, tensor.storage(), VersionWatch(tensor)});
       guard_.Add(tensor.storage());
       guard_.Add(tensor);
     }
@@ -123,7 +123,7 @@ class WriteWatch {
   bool changed() const {
     return guard_.tripped() ||
            std::ranges::any_of(watched_, [](const Watched& watched) {
-             return watched.tensor._version() != watched.version ||
+             return watched.version.changed() ||
                     !watched.tensor.storage().is_alias_of(watched.storage);
            });
   }
@@ -132,7 +132,7 @@ class WriteWatch {
   struct Watched {
     at::TensorBase tensor;
     c10::Storage storage;
-    int64_t version;
+    VersionWatch version;
   };
 
   std::vector<Watched> watched_;

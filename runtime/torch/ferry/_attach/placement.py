@@ -18,7 +18,7 @@ from ferry._attach import structure
 from ferry._optimizer import checks, gradients, kinds
 from ferry._optimizer.guarded_state import GuardedState
 from ferry._optimizer.offloaded import OffloadedOptimizer
-from ferry._residency import moves
+from ferry._residency import moves, weights
 from ferry._residency.streamed_steps import move_state
 from ferry._residency.streaming import WeightStreamer
 from ferry._runtime import Runtime
@@ -81,7 +81,7 @@ def _room(runtime: Runtime, tensors: list[torch.Tensor], optimizer: torch.optim.
     """The limit, less what the GPU holds beside these tensors, their gradients and the state."""
     runtime._policy.room()  # This settles the limit.
     limit: int = runtime.stats()["saved_tensors"]["memory_limit_bytes"]
-    own = [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]
+    own = [*tensors, *map(weights.grad_of, tensors)]
     own += [value for entry in optimizer.state.values() for value in entry.values()]
     here = _bytes(t for t in own if isinstance(t, torch.Tensor) and t.device == runtime.device)
     return limit - max(runtime._policy.in_use() - here, 0)

@@ -28,8 +28,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> type:
         raise InvalidArgumentError(f"the state of this {name} is offloaded already")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise InvalidArgumentError("the state of a differentiable optimizer cannot be offloaded")
-    patch = vars(optimizer).get("step")
-    if patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"):
+    if kinds.is_step_replaced(optimizer):
         raise InvalidArgumentError(
             f"the step of this {name} has been replaced; offload it before that"
         )

@@ -122,7 +122,9 @@ class EarlyUpdates:
         for p, twin in twins.items():
             twin.grad, p.grad = p.grad, _SpentGradient(p)
         with torch._C._DisableAutocast():
-            parts.update([number], lambda _, views: self._step(twins, views))
+            parts.update(
+                [number], lambda _, views: stand_in.step(self._optimizer, twins, parts.state, views)
+            )
         for twin in twins.values():
             # A gradient that was zeroed, and not freed, may belong to another stream.
             if twin.grad is not None and not twin.is_cpu:
@@ -131,9 +133,6 @@ class EarlyUpdates:
         self._results |= twins
         self._watches.append(_C.WriteWatch(params))
         self.prefetch()
-
-    def _step(self, twins: stand_in.Twins, views: Any) -> None:
-        stand_in.step(self._optimizer, twins, self._parts.state, views)
 
     @torch.no_grad()
     def commit(self) -> set[torch.Tensor]:

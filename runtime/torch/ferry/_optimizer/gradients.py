@@ -33,8 +33,8 @@ def window_for(gradient_bytes: int) -> int:
 class _Home:
     """A group that one gradient and its views share. It serves another when they are gone."""
 
-    def __init__(self, owner: Gradients, number: int) -> None:
-        self.owner, self.number = owner, number
+    def __init__(self, owner: Gradients, number: int, size: int) -> None:
+        self.owner, self.number, self.size = owner, number, size
 
     def run(self, function: Callable[[torch.Tensor], Any], writes: bool) -> Any:
         """Calls `function` with the group's bytes, which it must not keep."""
@@ -107,7 +107,7 @@ def _gradients(values: Any) -> list[OffloadedGradient]:
 def _view_of(op: Any, args: Any, kwargs: Any) -> Any:
     base: OffloadedGradient = args[0]
     home = base._home
-    data = torch.empty(home.owner.sizes[home.number], dtype=torch.uint8, device="meta")
+    data = torch.empty(home.size, dtype=torch.uint8, device="meta")
     views = op(base._view(data), *args[1:], **kwargs)
     if any(view.is_conj() or view.is_neg() for view in tree_leaves(views)):
         raise Error(f"{op} cannot run on an offloaded gradient; clone the gradient first")
@@ -171,7 +171,6 @@ def prefetch(tensors: Iterable[torch.Tensor | None]) -> None:
 class Gradients:
     def __init__(self, native: _C.OptimizerState) -> None:
         self.native, self.lock = native, threading.RLock()
-        self.sizes: dict[int, int] = {}
         self._spare: dict[int, list[int]] = collections.defaultdict(list)
         # The groups that hold a gradient, in the order in which backward has made those.
         self._live: weakref.WeakValueDictionary[int, _Home] = weakref.WeakValueDictionary()
@@ -188,8 +187,7 @@ class Gradients:
         with self.lock:
             spare = self._spare[gradient.nbytes]
             number = spare.pop() if spare else self.native.add(gradient.nbytes)
-            self.sizes[number] = gradient.nbytes
-            self._live[number] = home = _Home(self, number)
+            self._live[number] = home = _Home(self, number, gradient.nbytes)
             weakref.finalize(home, spare.append, number)
             self.native.clear(number)
             offloaded = OffloadedGradient(home, gradient, gradient.device)

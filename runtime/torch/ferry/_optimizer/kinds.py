@@ -44,3 +44,9 @@ def known_kind(optimizer: torch.optim.Optimizer) -> type | None:
     """The class in `COPIES` whose step it has, or None."""
     kind = next((kind for kind in type(optimizer).__mro__ if kind in COPIES), None)
     return kind if kind and plain_step(kind) is plain_step(type(optimizer)) else None
+
+
+def is_step_replaced(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether something other than a scheduler has wrapped this optimizer's `step`."""
+    patch = vars(optimizer).get("step")
+    return patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")

@@ -66,13 +66,13 @@ class OffloadedOptimizer:
         self._passes = update_in_backward
         self._copies = kinds.COPIES[checks.check_optimizer(optimizer)]
         checks.check_params(self._params(), self._device, may_stream=not self._passes)
-        expected = sum(self._expected_bytes(p for p in self._params() if p.requires_grad).values())
+        trained = [p for p in self._params() if p.requires_grad]
+        expected = sum(self._expected_bytes(trained).values())
         budget = None if device_budget is None else str(device_budget)
         native = _C.OptimizerState(runtime, expected, budget)
         self._part_bytes = min(native.device_bytes() // _PARTS_IN_WINDOW, _MOST_PART_BYTES)
         self._parts: Parts | None = Parts(native, {})
         self._early = EarlyUpdates(optimizer, self._parts, self._passes) if self._passes else None
-        trained = [p for p in self._params() if p.requires_grad]
         streamed = sum(param.nbytes for param in trained if _C.is_streamed(param))
         window = gradients.window_for(streamed)
         # Neither has pinned anything yet, so this checks that the host has room for both.
@@ -186,7 +186,9 @@ class OffloadedOptimizer:
         copies = {param: self._copies(group) for group in groups for param in group["params"]}
         return {param: copies.get(param, 0) * param.nbytes for param in params}
 
-    def _in_parts(self, params: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    def _in_parts(self, params: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+        if not params:
+            return []
         parts: list[list[torch.Tensor]] = []
         total, blocks = 0, self._blocks()
         for param, size in self._expected_bytes(params).items():
@@ -231,7 +233,7 @@ class OffloadedOptimizer:
         for number in [n for n in parts.places if not loose.isdisjoint(parts.params_of(n))]:
             loose.update(parts.params_of(number))
             parts.give_up(number)
-        for params in self._in_parts(p for p in parts.state if p in loose):
+        for params in self._in_parts([p for p in parts.state if p in loose]):
             parts.adopt(params)
 
     def _after_load(self, optimizer: torch.optim.Optimizer) -> None:
@@ -289,11 +291,15 @@ class OffloadedOptimizer:
 
     def _update_all(self, parts: Parts, due: list[torch.Tensor]) -> None:
         waiting, adopted = set(due), set(parts.adopted())
+        for group in self._optimizer.param_groups:
+            for param in group["params"]:
+                if param in waiting and param in parts.state:
+                    move_state(parts.state[param], param, group, self._device)
         blocks = self._blocks()
         work = {n: [p for p in parts.params_of(n) if p in waiting] for n in parts.places}
         work = {number: params for number, params in work.items() if params}
         # These have no state yet, or only small tensors.
-        fresh = self._in_parts(param for param in due if param not in adopted)
+        fresh = self._in_parts([param for param in due if param not in adopted])
         if not blocks:
             parts.update(list(work), lambda n, views: self._update(work[n], views))
             for params in fresh:
@@ -327,10 +333,6 @@ class OffloadedOptimizer:
             if isinstance(param.grad, gradients.OffloadedGradient):
                 twins[param] = param.detach()
                 twins[param].grad = param.grad.clone()
-        for group in self._optimizer.param_groups:
-            for param in group["params"]:
-                if param in twins and param in state:
-                    move_state(state[param], param, group, self._device)
         self._is_half_stepped = True
         stand_in.step(self._optimizer, twins, state, views)
         # Some optimizers leave their work in the gradient, and a fused one unscales it there.

@@ -107,11 +107,10 @@ class StreamedSteps:
     def can_split(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether steps over one block each amount to one step. A global norm would not."""
         hooks = {*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()}
-        patch = vars(optimizer).get("step")
         return (
             type(optimizer) in kinds.COPIES
             and not isinstance(optimizer.state, GuardedState)
-            and (patch is None or hasattr(patch, "_wrapped_by_lr_sched"))
+            and not kinds.is_step_replaced(optimizer)
             and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             and all(getattr(hook, "__module__", None) == __name__ for hook in hooks)
         )
