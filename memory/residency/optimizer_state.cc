@@ -4,7 +4,6 @@
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <memory>
 #include <optional>
@@ -19,6 +18,8 @@
 #include "ferry/memory/base/byte_size.h"
 #include "ferry/memory/base/host_clock.h"
 #include "ferry/memory/base/status_macros.h"
+#include "ferry/memory/codec/codec.h"
+#include "ferry/memory/residency/state_home.h"
 
 namespace ferry {
 namespace {
@@ -26,12 +27,10 @@ namespace {
 constexpr size_t kMaxDefaultBudget = 3 * kGiB;
 
 struct Group {
-  Storage home;
-  Fence copied;         // Its latest copy, either way.
-  bool is_zero = true;  // Nothing has been written to it, not even its home.
+  internal::StateHome home;
+  FenceSet last = {};   // The latest work on it, at home or in the window.
   bool is_due = false;  // In the update under way.
-  std::optional<size_t> offset =
-      std::nullopt;  // In the window, if it is current there.
+  std::optional<size_t> offset = {};  // In the window, if it is current there.
 };
 
 // A part of the window that has held a group.
@@ -62,30 +61,40 @@ struct OptimizerState::State {
   }
 
   absl::Status AllocateWindow(Stream& stream) {
-    if (window.size() >= window_size) return absl::OkStatus();
+    const size_t size =
+        scratch_size == 0
+            ? window_size
+            : RoundDown(window_size - scratch_size, Device::kAlignment);
+    if (window.size() >= window_size && ring_size == size) {
+      return absl::OkStatus();
+    }
     // Every group in it has been written back, or is being.
     for (auto& [number, group] : groups) group.offset.reset();
     tenants.clear();
     head = 0;
     window.Reset();
-    FERRY_ASSIGN_OR_RETURN(window,
+    ring_size = size;
+    FERRY_ASSIGN_OR_RETURN(Storage bytes,
                            engine->allocator().Allocate(window_size, stream));
     FERRY_ASSIGN_OR_RETURN(allocated, stream.Record());
+    window = std::move(bytes);
     return absl::OkStatus();
   }
 
-  // The window is a ring. Starts bringing a group to its head, unless that
-  // would displace one that is still due.
+  // Starts bringing a group to the ring's head, unless that would displace one
+  // that is still due.
   absl::StatusOr<bool> Fetch(size_t number, const Fence& start) {
     Group& group = groups.at(number);
-    const size_t size = group.home.size();
-    const size_t offset = head + size <= window.size() ? head : 0;
+    const size_t stored = group.home.stored();
+    FERRY_ASSIGN_OR_RETURN(const size_t wanted, group.home.Wanted());
+    const size_t size = std::max(stored, wanted);
+    const size_t offset = head + size <= ring_size ? head : 0;
     const size_t end = offset + RoundUp(size, Device::kAlignment);
     const auto first = tenants.lower_bound(offset);
     const auto last = tenants.lower_bound(end);
-    FenceSet after = start;
+    FenceSet after = group.last;
+    after.Add(start);
     after.Add(allocated);
-    after.Add(group.copied);
     for (auto tenant = first; tenant != last; ++tenant) {
       const Group* occupant = Occupant(tenant->first, tenant->second);
       if (occupant != nullptr && occupant->is_due) return false;
@@ -98,60 +107,87 @@ struct OptimizerState::State {
         occupant->offset.reset();
       if (tenant->second.end > end) rest = tenant->second;
     }
-    // For zeros, this only gathers the fences into one.
-    FERRY_ASSIGN_OR_RETURN(const Fence fetched,
-                           engine->Bulk({{&window, offset, &group.home, 0,
-                                          group.is_zero ? 0 : size}},
-                                        after, {.name = "optimizer state"}));
+    // Zeros need not queue behind other uploads.
+    if (stored > 0) {
+      FERRY_ASSIGN_OR_RETURN(
+          after,
+          engine->Bulk({{&window, offset, &group.home.storage(), 0, stored}},
+                       after, {.name = "optimizer state"}));
+    }
     tenants.erase(first, last);
     if (rest) tenants.emplace(end, *std::move(rest));
-    tenants.emplace(offset, Tenant{number, end, fetched});
+    tenants.emplace(offset, Tenant{number, end, after});
     group.offset = offset;
-    group.copied = fetched;
+    group.last = std::move(after);
     head = end;
     return true;
   }
 
+  absl::Status Await(const FenceSet& fences, Stream& stream) const {
+    for (const Fence& fence : fences) {
+      if (fence.event()->stream_id() == stream.id()) continue;
+      FERRY_RETURN_IF_ERROR(
+          engine->TimedWaitFor(stream, fence, "wait: optimizer"));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Run(size_t number, Stream& stream, Kernel kernel, bool writes) {
     Group& group = groups.at(number);
+    internal::StateHome& home = group.home;
     assert(group.offset.has_value());
-    const size_t offset = *group.offset;
-    const size_t size = group.home.size();
-    FERRY_ASSIGN_OR_RETURN(const Tensor bytes,
-                           Tensor::View(window, DType::kBytes,
-                                        {static_cast<int64_t>(size)}, offset));
-    FERRY_RETURN_IF_ERROR(
-        engine->TimedWaitFor(stream, group.copied, "wait: optimizer"));
-    FenceSet& vacated = tenants.at(offset).vacated;
-    if (writes) FERRY_RETURN_IF_ERROR(stream.WaitFor(vacated));
-    absl::Status status;
-    const bool fills = group.is_zero;
-    if (fills) status = stream.Fill(bytes.data(), 0, size);
+    const size_t packed = *group.offset;
+    Tenant& tenant = tenants.at(packed);
+    FERRY_ASSIGN_OR_RETURN(const size_t wanted, home.Wanted());
+    const size_t stored = std::min(wanted, tenant.end - packed);
+    writes |= home.stored() == 0;
+    const bool in_scratch =
+        home.is_compressed() || (writes && stored < home.size());
+    const size_t plain = in_scratch ? ring_size : packed;
+    FERRY_ASSIGN_OR_RETURN(
+        const Tensor bytes,
+        Tensor::View(window, DType::kBytes, {static_cast<int64_t>(home.size())},
+                     plain));
+    FERRY_RETURN_IF_ERROR(Await(group.last, stream));
+    if (in_scratch) FERRY_RETURN_IF_ERROR(stream.WaitFor(scratch_vacated));
+
+    absl::Status status = home.Load(window, plain, packed, stream);
+    writes &= status.ok();
     if (status.ok()) {
-      group.is_zero = false;
       const internal::HostScope scope(engine->host_clock(),
                                       internal::HostWork::kCallback);
       status = kernel(number, bytes);
     }
-    const auto write_back = [&]() -> absl::Status {
-      FERRY_ASSIGN_OR_RETURN(const Fence updated, stream.Record());
-      vacated.Add(updated);
-      if (!writes && !fills) {
-        window.RecordFence(updated);
-        return absl::OkStatus();
-      }
+    const auto finish = [&]() -> absl::Status {
       FERRY_ASSIGN_OR_RETURN(
-          group.copied, engine->Bulk({{&group.home, 0, &window, offset, size}},
-                                     vacated, {.name = "optimizer state"}));
-      vacated = group.copied;
+          Fence done,
+          writes ? home.Store(codec, window, plain, packed, stored, stream)
+                 : stream.Record());
+      if (in_scratch) scratch_vacated = done;
+      window.RecordFence(done);
+      home.storage().RecordFence(done);
+      if (writes) {
+        FERRY_ASSIGN_OR_RETURN(
+            done, engine->Bulk({{&home.storage(), 0, &window, packed, stored}},
+                               done, {.name = "optimizer state"}));
+      }
+      group.last = tenant.vacated = done;
       return absl::OkStatus();
     };
     // Otherwise the home would be out of date, with nothing to show it.
-    const absl::Status written = write_back();
-    engine->device().Fail(written);
-    status.Update(written);
+    const absl::Status finished = finish();
+    engine->device().Fail(finished);
+    status.Update(finished);
     group.is_due = false;
+    // Its next fetch gives it more room.
+    if (writes && stored < wanted) group.offset.reset();
     return status;
+  }
+
+  size_t PlaceInLine(size_t number) const {
+    const std::optional<size_t>& offset = groups.at(number).offset;
+    if (!offset) return kUnlimited;
+    return *offset + (*offset < head ? window.size() : 0);
   }
 
   // Those in the window first, from the next to be displaced.
@@ -164,11 +200,8 @@ struct OptimizerState::State {
       }
     }
     std::vector<size_t> order(numbers.begin(), numbers.end());
-    std::ranges::stable_sort(order, {}, [&](size_t number) {
-      const std::optional<size_t>& offset = groups.at(number).offset;
-      if (!offset) return kUnlimited;
-      return *offset + (*offset < head ? window.size() : 0);
-    });
+    std::ranges::stable_sort(
+        order, {}, [&](size_t number) { return PlaceInLine(number); });
     return order;
   }
 
@@ -195,7 +228,7 @@ struct OptimizerState::State {
     for (const size_t number : numbers) {
       FERRY_ASSIGN_OR_RETURN(Group* const group, Find(number));
       // Whoever holds its home may still write to that.
-      if (group->home.IsShared()) continue;
+      if (group->home.storage().IsShared()) continue;
       if (!group->offset) {
         if (!start) {
           FERRY_ASSIGN_OR_RETURN(start, stream.Record());
@@ -223,37 +256,58 @@ struct OptimizerState::State {
       const auto found = groups.find(number);
       if (found == groups.end()) continue;
       found->second.is_due = false;
-      status.Update(ShowIfHeld(found->second));
+      status.Update(ShowIfHeld(number));
     }
     return status;
   }
 
-  static absl::Status Show(Group& group) {
-    const Storage& home = group.home;
-    FERRY_RETURN_IF_ERROR(group.copied.Synchronize());
-    FERRY_RETURN_IF_ERROR(
-        home.device()->NoteHostAccess("optimizer state on the host",
-                                      Access::Write(home.data(), home.size())));
-    if (std::exchange(group.is_zero, false)) {
-      std::memset(home.data(), 0, home.size());
+  // Takes a compressed group through the window, to store it plain.
+  absl::Status Expand(size_t number) {
+    if (own_stream == nullptr) {
+      FERRY_ASSIGN_OR_RETURN(own_stream, engine->device().CreateStream(
+                                             {.name = "optimizer state",
+                                              .may_be_captured = false}));
     }
+    if (!window) FERRY_RETURN_IF_ERROR(AllocateWindow(*own_stream));
+    groups.at(number).offset.reset();
+    FERRY_RETURN_IF_ERROR(Fetch(number, Fence()).status());
+    return Run(
+        number, *own_stream,
+        [](size_t, const Tensor&) { return absl::OkStatus(); },
+        /*writes=*/true);
+  }
+
+  absl::Status Show(size_t number) {
+    Group& group = groups.at(number);
+    group.home.StayPlain();
+    if (group.home.is_compressed()) FERRY_RETURN_IF_ERROR(Expand(number));
+    FERRY_RETURN_IF_ERROR(group.last.Synchronize());
     group.offset.reset();
-    return absl::OkStatus();
+    return group.home.Show();
   }
 
   // Whoever holds its home may look, or write, at any time.
-  static absl::Status ShowIfHeld(Group& group) {
-    return group.home.IsShared() ? Show(group) : absl::OkStatus();
+  absl::Status ShowIfHeld(size_t number) {
+    return groups.at(number).home.storage().IsShared() ? Show(number)
+                                                       : absl::OkStatus();
   }
 
   std::shared_ptr<TransferEngine> engine;
   size_t window_size = 0;
+  // The window is a ring of groups as they are stored, and then the scratch, in
+  // which compressed ones are updated. A group that is larger than the ring
+  // displaces all others, and so may use the scratch too.
   Storage window = {};
+  size_t ring_size = 0;
+  size_t scratch_size = 0;
+  Fence scratch_vacated = {};
   Fence allocated = {};
   std::map<size_t, Tenant> tenants = {};  // By offset. None spans `head`.
   size_t head = 0;
   std::map<size_t, Group> groups = {};
   size_t next_number = 0;
+  Codec codec = {};
+  std::shared_ptr<Stream> own_stream = {};
 };
 
 absl::StatusOr<std::unique_ptr<OptimizerState>> OptimizerState::Create(
@@ -281,13 +335,18 @@ OptimizerState::OptimizerState(std::unique_ptr<State> state)
 
 OptimizerState::~OptimizerState() = default;
 
-absl::StatusOr<size_t> OptimizerState::Add(size_t size) {
+absl::StatusOr<size_t> OptimizerState::Add(size_t size, DType dtype) {
   State& state = *state_;
   if (size == 0)
     return absl::InvalidArgumentError("a group of state cannot be empty");
-  FERRY_ASSIGN_OR_RETURN(Storage home,
-                         state.engine->pinned_pool().Allocate(size));
-  state.groups.emplace(state.next_number, Group{std::move(home), {}});
+  const bool compresses = size <= state.window_size / 4 &&
+                          internal::StateHome::Shrinks(dtype, size);
+  FERRY_ASSIGN_OR_RETURN(
+      internal::StateHome home,
+      internal::StateHome::Allocate(state.engine->pinned_pool(), size,
+                                    compresses ? dtype : DType::kBytes));
+  state.groups.emplace(state.next_number, Group{std::move(home)});
+  if (compresses) state.scratch_size = std::max(state.scratch_size, size);
   state.window_size = std::max(state.window_size, size);
   return state.next_number++;
 }
@@ -318,17 +377,28 @@ absl::Status OptimizerState::Prefetch(absl::Span<const size_t> groups,
                       [&] { return state_->FetchAll(groups, stream); });
 }
 
-absl::Status OptimizerState::Clear(size_t group) {
-  FERRY_ASSIGN_OR_RETURN(Group* const found, state_->Find(group));
-  found->is_zero = true;
-  found->offset.reset();
-  return State::ShowIfHeld(*found);
+std::vector<size_t> OptimizerState::InWindow() const {
+  std::vector<size_t> numbers;
+  for (const auto& [number, group] : state_->groups) {
+    if (group.offset) numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, {},
+                    [&](size_t number) { return state_->PlaceInLine(number); });
+  return numbers;
 }
 
-absl::StatusOr<Storage> OptimizerState::Host(size_t group) {
+absl::Status OptimizerState::Clear(size_t group) {
   FERRY_ASSIGN_OR_RETURN(Group* const found, state_->Find(group));
-  FERRY_RETURN_IF_ERROR(State::Show(*found));
-  return found->home;
+  found->home.Clear();
+  found->offset.reset();
+  return state_->ShowIfHeld(group);
+}
+
+absl::StatusOr<Tensor> OptimizerState::Host(size_t group) {
+  FERRY_ASSIGN_OR_RETURN(Group* const found, state_->Find(group));
+  FERRY_RETURN_IF_ERROR(state_->Show(group));
+  return Tensor::View(found->home.storage(), DType::kBytes,
+                      {static_cast<int64_t>(found->home.size())});
 }
 
 size_t OptimizerState::device_bytes() const { return state_->window_size; }

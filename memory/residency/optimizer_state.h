@@ -4,13 +4,14 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "ferry/memory/device/device.h"
-#include "ferry/memory/storage.h"
+#include "ferry/memory/dtype.h"
 #include "ferry/memory/tensor.h"
 #include "ferry/memory/transfer_engine.h"
 
@@ -47,8 +48,10 @@ class OptimizerState {
 
   // Adds a group of `size` > 0 zeros, and returns its number. Blocks to pin.
   // For copies to overlap updates, a group should be a small part of the
-  // window.
-  absl::StatusOr<size_t> Add(size_t size);
+  // window. Given the `dtype` of most of its bytes, a group of up to a quarter
+  // of the window crosses PCIe losslessly compressed, for as long as it
+  // shrinks. That costs each update two passes over its bytes on the device.
+  absl::StatusOr<size_t> Add(size_t size, DType dtype = DType::kBytes);
   absl::Status Remove(size_t group);
 
   // Calls `kernel` once for each of `groups`, in an order of its own choosing.
@@ -65,13 +68,17 @@ class OptimizerState {
   // on. It is for a trainer that updates them one by one, in that order.
   absl::Status Prefetch(absl::Span<const size_t> groups, Stream& stream);
 
+  // The groups that are in the window, from the next to be displaced. Updating
+  // them first saves their uploads.
+  std::vector<size_t> InWindow() const;
+
   // Makes a group zeros again, which saves its next upload.
   absl::Status Clear(size_t group);
 
   // The group's pinned bytes, to read or write, as for a checkpoint. Blocks
   // until they are current. They stay so for as long as the result is held, but
   // Update then blocks too.
-  absl::StatusOr<Storage> Host(size_t group);
+  absl::StatusOr<Tensor> Host(size_t group);
 
   // The size of the window, which the first update allocates.
   size_t device_bytes() const;

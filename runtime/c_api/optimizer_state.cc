@@ -1,8 +1,10 @@
 #include "ferry/runtime/c_api/optimizer_state.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -51,8 +53,10 @@ size_t FerryOptimizerStateDeviceBytes(const FerryOptimizerState* state) {
 }
 
 FerryError* FerryOptimizerStateAdd(FerryOptimizerState* state, size_t size,
-                                   size_t* group) {
-  FERRY_C_ASSIGN_OR_RETURN(*group, state->state->Add(size));
+                                   FerryDType dtype, size_t* group) {
+  FERRY_C_ASSIGN_OR_RETURN(const ferry::DType own,
+                           ferry::c_api::ToDType(dtype));
+  FERRY_C_ASSIGN_OR_RETURN(*group, state->state->Add(size, own));
   return nullptr;
 }
 
@@ -86,13 +90,20 @@ FerryError* FerryOptimizerStatePrefetch(FerryOptimizerState* state,
                                         *stream->stream));
 }
 
+size_t FerryOptimizerStateInWindow(const FerryOptimizerState* state,
+                                   size_t* groups, size_t capacity) {
+  const std::vector<size_t> all = state->state->InWindow();
+  std::copy_n(all.begin(), std::min(all.size(), capacity), groups);
+  return all.size();
+}
+
 FerryError* FerryOptimizerStateClear(FerryOptimizerState* state, size_t group) {
   return ToError(state->state->Clear(group));
 }
 
 FerryError* FerryOptimizerStateHost(FerryOptimizerState* state, size_t group,
                                     FerryTensor** out) {
-  FERRY_C_ASSIGN_OR_RETURN(ferry::Storage home, state->state->Host(group));
-  *out = new FerryTensor{ferry::Tensor::Bytes(std::move(home))};
+  FERRY_C_ASSIGN_OR_RETURN(ferry::Tensor home, state->state->Host(group));
+  *out = new FerryTensor{std::move(home)};
   return nullptr;
 }

@@ -23,7 +23,7 @@ void FerryOptimizerStateDestroy(FerryOptimizerState* state);
 size_t FerryOptimizerStateDeviceBytes(const FerryOptimizerState* state);
 
 FerryError* FerryOptimizerStateAdd(FerryOptimizerState* state, size_t size,
-                                   size_t* group);
+                                   FerryDType dtype, size_t* group);
 FerryError* FerryOptimizerStateRemove(FerryOptimizerState* state, size_t group);
 
 // `bytes` is valid during the call.
@@ -42,6 +42,9 @@ FerryError* FerryOptimizerStateRead(FerryOptimizerState* state,
 FerryError* FerryOptimizerStatePrefetch(FerryOptimizerState* state,
                                         const size_t* groups, size_t count,
                                         FerryStream* stream);
+// Returns how many there are, and gives the first `capacity` of them.
+size_t FerryOptimizerStateInWindow(const FerryOptimizerState* state,
+                                   size_t* groups, size_t capacity);
 FerryError* FerryOptimizerStateClear(FerryOptimizerState* state, size_t group);
 
 FerryError* FerryOptimizerStateHost(FerryOptimizerState* state, size_t group,

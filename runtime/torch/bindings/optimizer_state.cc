@@ -37,10 +37,13 @@ class OptimizerState {
     return FerryOptimizerStateDeviceBytes(state_.get());
   }
 
-  size_t Add(size_t size) {
+  size_t Add(size_t size, const py::object& dtype) {
+    const FerryDType own =
+        dtype.is_none() ? FERRY_BYTES : ToFerryDType(UnpackDType(dtype));
     size_t group = 0;
-    CheckWithoutGil(
-        [&] { return FerryOptimizerStateAdd(state_.get(), size, &group); });
+    CheckWithoutGil([&] {
+      return FerryOptimizerStateAdd(state_.get(), size, own, &group);
+    });
     return group;
   }
 
@@ -70,6 +73,13 @@ class OptimizerState {
                                          groups.size(),
                                          runtime_->CurrentStream());
     });
+  }
+
+  std::vector<size_t> InWindow() const {
+    std::vector<size_t> groups(
+        FerryOptimizerStateInWindow(state_.get(), nullptr, 0));
+    FerryOptimizerStateInWindow(state_.get(), groups.data(), groups.size());
+    return groups;
   }
 
   void Clear(size_t group) {
@@ -150,6 +160,7 @@ void BindOptimizerState(py::module_& module) {
       .def("update", &OptimizerState::Run<FerryOptimizerStateUpdate>)
       .def("read", &OptimizerState::Run<FerryOptimizerStateRead>)
       .def("prefetch", &OptimizerState::Prefetch)
+      .def("in_window", &OptimizerState::InWindow)
       .def("clear", &OptimizerState::Clear)
       .def("host", &OptimizerState::Host);
   py::class_<WriteWatch>(module, "WriteWatch")

@@ -23,10 +23,10 @@ namespace {
 
 using Contents = std::vector<uint8_t>;
 
-Contents Read(const Storage& home) {
-  FERRY_EXPECT_OK(home.device()->NoteHostAccess(
-      "test", Access::Read(home.data(), home.size())));
-  Contents bytes(home.size());
+Contents Read(const Tensor& home) {
+  FERRY_EXPECT_OK(home.storage().device()->NoteHostAccess(
+      "test", Access::Read(home.data(), home.nbytes())));
+  Contents bytes(home.nbytes());
   std::memcpy(bytes.data(), home.data(), bytes.size());
   return bytes;
 }
@@ -40,20 +40,29 @@ class OptimizerStateTest : public DeviceTest {
   std::shared_ptr<TransferEngine> engine_ = MakeEngine(device());
 };
 
-// Each update sets one byte of a group, so any that is lost or stale shows.
+// Each update sets some bytes of a group, so any that is lost or stale shows.
+// With odd seeds most groups are compressed, and their compressed sizes jump.
 TEST_P(OptimizerStateTest, RandomProgramsKeepEveryWrite) {
   const std::shared_ptr<Stream> other = NewStream();
+  // Half of it is zeros, and half does not shrink at all.
+  Contents noise(kMiB);
+  std::generate_n(noise.begin(), noise.size() / 2, std::mt19937());
+  const Tensor source = Upload(*engine_, stream(), noise);
+  FERRY_ASSERT_OK(stream().Synchronize());
   for (uint32_t seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    const auto state = Make(kMiB, random() % (12 * kKiB));
+    const size_t unit = seed % 2 == 0 ? 4 * kKiB : 48 * kKiB;
+    const size_t budget = random() % ((3 + seed % 2 * 3) * unit);
+    const auto state = Make(kMiB, budget);
     std::map<size_t, Contents> expected;
-    std::map<size_t, Storage> held;
+    std::map<size_t, Tensor> held;
     std::vector<std::tuple<Tensor, Stream*, Contents>> seen;
     for (uint8_t round = 1; round <= 30; ++round) {
       if (expected.empty() || random() % 3 == 0) {
-        const size_t size = 1 + random() % (4 * kKiB);
-        expected[ValueOrDie(state->Add(size))].resize(size);
+        const size_t size =
+            1 + random() % (random() % 8 == 0 ? budget + 1 : unit);
+        expected[ValueOrDie(state->Add(size, DType::kBFloat16))].resize(size);
       }
       std::vector<size_t> due;
       for (const auto& [group, contents] : expected) {
@@ -80,8 +89,12 @@ TEST_P(OptimizerStateTest, RandomProgramsKeepEveryWrite) {
       const absl::Status status =
           state->Update(due, on, [&](size_t group, const Tensor& bytes) {
             const size_t at = random() % bytes.nbytes();
-            expected[group][at] = round;
-            FERRY_EXPECT_OK(on.Fill(bytes.data() + at, round, 1));
+            const size_t size = 1 + random() % (bytes.nbytes() - at);
+            const size_t from = random() % (noise.size() - size);
+            std::copy_n(noise.begin() + from, size,
+                        expected[group].begin() + at);
+            FERRY_EXPECT_OK(
+                on.Copy({bytes.data() + at, source.data() + from, size}));
             return calls++ == failing ? absl::AbortedError("planned")
                                       : absl::OkStatus();
           });
@@ -155,6 +168,53 @@ TEST_P(OptimizerStateTest, PrefetchStopsAtAFullWindowAndReadWritesNothingBack) {
   FERRY_ASSERT_OK(state->Read(groups, stream(), nothing));
   EXPECT_EQ(engine_->stats().upload.bulk_bytes, 6 * kMiB);
   EXPECT_EQ(engine_->stats().download.bulk_bytes, 6 * kMiB);
+}
+
+TEST_P(OptimizerStateTest, GroupsAreCompressedWhileTheyShrinkAndNobodyLooks) {
+  constexpr size_t kSize = 64 * kKiB;
+  const auto state = Make(16 * kSize, 4 * kSize);
+  std::vector<size_t> groups(16);
+  for (size_t& group : groups) {
+    group = ValueOrDie(state->Add(kSize, DType::kBFloat16));
+  }
+  Contents values(kSize);
+  std::ranges::generate(values, std::mt19937());
+  const Tensor noise = Upload(*engine_, stream(), values);
+  for (size_t i = 1; i < kSize; i += 2) values[i] = 0x3f;
+  const Tensor near_one = Upload(*engine_, stream(), values);
+  // The share of the state that the last of three updates writes back.
+  const auto traffic = [&](const Tensor& source) {
+    uint64_t before = 0;
+    for (int step = 0; step < 3; ++step) {
+      before = engine_->stats().download.bulk_bytes;
+      FERRY_EXPECT_OK(
+          state->Update(groups, stream(), [&](size_t, const Tensor& bytes) {
+            return stream().Copy({bytes.data(), source.data(), kSize});
+          }));
+      FERRY_EXPECT_OK(stream().Synchronize());
+    }
+    return (engine_->stats().download.bulk_bytes - before) / (16.0 * kSize);
+  };
+  EXPECT_LT(traffic(near_one), 0.65);
+  EXPECT_EQ(state->InWindow().size(), 4);
+  for (const size_t group : groups) {
+    EXPECT_EQ(Read(ValueOrDie(state->Host(group))), values);
+  }
+  EXPECT_TRUE(state->InWindow().empty());
+  EXPECT_EQ(traffic(near_one), 1);
+  traffic(near_one);
+  EXPECT_LT(traffic(near_one), 0.65);
+  EXPECT_EQ(traffic(noise), 1);
+  EXPECT_EQ(state->device_bytes(), 4 * kSize);
+}
+
+TEST_P(OptimizerStateTest, ZerosDoNotQueueBehindOtherUploads) {
+  const auto state = Make(kMiB, kMiB);
+  const size_t group = ValueOrDie(state->Add(kMiB));
+  FERRY_ASSERT_OK(state->Update({group}, stream(), [](size_t, const Tensor&) {
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(engine_->stats().upload.transfers, 0);
 }
 
 TEST_P(OptimizerStateTest, MistakesAreNamedAndChangeNothing) {

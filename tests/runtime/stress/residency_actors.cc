@@ -22,13 +22,13 @@ class OptimizerActor final : public Actor {
 
   absl::Status Step() override {
     if (state_ == nullptr) {
-      FERRY_TRY_ASSIGN(
-          state_, OptimizerState::Create(engine(),
-                                         {24 * kKiB, dice().Below(16 * kKiB)}));
+      FERRY_TRY_ASSIGN(state_,
+                       OptimizerState::Create(
+                           engine(), {192 * kKiB, dice().Below(128 * kKiB)}));
     }
     if (values_.size() < 2 || (values_.size() < 6 && dice().OneIn(3))) {
-      const size_t size = AnySize(4 * kKiB);
-      FERRY_TRY(state_->Add(size).status());
+      const size_t size = dice().OneIn(2) ? 16 * kKiB : AnySize(4 * kKiB);
+      FERRY_TRY(state_->Add(size, DType::kBFloat16).status());
       values_.push_back(
           reference().Keep(std::vector<uint8_t>(size).data(), size));
     }
@@ -51,9 +51,8 @@ class OptimizerActor final : public Actor {
       FERRY_TRY(state_->Prefetch(due, stream));
     } else if (action == 1) {
       const size_t group = dice().Below(values_.size());
-      FERRY_TRY_ASSIGN(const Storage home, state_->Host(group));
-      return reference().ExpectOnHost("state's home", Tensor::Bytes(home),
-                                      values_[group]);
+      FERRY_TRY_ASSIGN(const Tensor home, state_->Host(group));
+      return reference().ExpectOnHost("state's home", home, values_[group]);
     } else if (action == 2) {
       FERRY_TRY(state_->Read(due, stream, check));
     } else {

@@ -156,3 +156,31 @@ def test_the_host_s_room_is_checked_for_state_and_gradients_together(device):
     rt.stream_weights(model, "2MiB")
     with pytest.raises(ferry.OutOfMemoryError, match=r"needs 24.0+ MiB"):
         rt.offload_optimizer(optim.AdamW(model.parameters()))
+
+
+def test_state_and_gradients_cross_pcie_compressed_and_keep_their_bits(device):
+    jobs = [Job(device, layers=24) for _ in range(2)]
+    for job in jobs:
+        job.model.bfloat16()
+        job.x = job.x.bfloat16()
+    jobs[1].model.to(device)
+    rt = ferry.Runtime(device=device)
+    rt.stream_weights(jobs[0].model.layers, BLOCK_BYTES, model=jobs[0].model)
+    rt.offload_optimizer(jobs[0].optimizer)
+
+    def downloaded(run):
+        before = rt.stats()["transfer"]["download"]["bulk_bytes"]
+        run()
+        return (rt.stats()["transfer"]["download"]["bulk_bytes"] - before) / (12 * BLOCK_BYTES)
+
+    for job in jobs:
+        job.train(3, 2, clip)
+    assert 0.5 < downloaded(jobs[0].backward) < 0.8
+    # The weights go home as they are.
+    assert 1 + 2 * 0.5 < downloaded(jobs[0].optimizer.step) < 1 + 2 * 0.8
+    jobs[1].backward()
+    jobs[1].optimizer.step()
+    for _ in range(2):
+        assert_same_bits(*(job.tensors() for job in jobs))
+        for job in jobs:
+            job.train(1, 2, clip)

@@ -123,7 +123,7 @@ class EarlyUpdates:
             twin.grad, p.grad = p.grad, _SpentGradient(p)
         with torch._C._DisableAutocast():
             parts.update(
-                [number], lambda _, views: stand_in.step(self._optimizer, twins, parts.state, views)
+                number, lambda views: stand_in.step(self._optimizer, twins, parts.state, views)
             )
         for twin in twins.values():
             # A gradient that was zeroed, and not freed, may belong to another stream.

@@ -171,7 +171,7 @@ def prefetch(tensors: Iterable[torch.Tensor | None]) -> None:
 class Gradients:
     def __init__(self, native: _C.OptimizerState) -> None:
         self.native, self.lock = native, threading.RLock()
-        self._spare: dict[int, list[int]] = collections.defaultdict(list)
+        self._spare: dict[tuple[int, torch.dtype], list[int]] = collections.defaultdict(list)
         # The groups that hold a gradient, in the order in which backward has made those.
         self._live: weakref.WeakValueDictionary[int, _Home] = weakref.WeakValueDictionary()
 
@@ -185,8 +185,9 @@ class Gradients:
         if gradient._base is not None or gradient.untyped_storage().nbytes() != gradient.nbytes:
             return
         with self.lock:
-            spare = self._spare[gradient.nbytes]
-            number = spare.pop() if spare else self.native.add(gradient.nbytes)
+            kind = gradient.nbytes, gradient.dtype
+            spare = self._spare[kind]
+            number = spare.pop() if spare else self.native.add(*kind)
             self._live[number] = home = _Home(self, number, gradient.nbytes)
             weakref.finalize(home, spare.append, number)
             self.native.clear(number)

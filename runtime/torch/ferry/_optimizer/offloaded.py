@@ -7,12 +7,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -36,6 +35,10 @@ _MOST_PART_BYTES = 256 << 20
 
 # A parameter's gradients go to the optimizer that was offloaded last.
 _latest_hooks: Any = WeakIdKeyDictionary()
+
+# One call of the optimizer: a part's number, and its parameters that have a gradient.
+_Turn: TypeAlias = tuple[int | None, list[torch.Tensor]]
+_Blocks: TypeAlias = dict[torch.Tensor, tuple[_C.Streamer, int]]
 
 
 @dataclasses.dataclass
@@ -71,7 +74,8 @@ class OffloadedOptimizer:
         budget = None if device_budget is None else str(device_budget)
         native = _C.OptimizerState(runtime, expected, budget)
         self._part_bytes = min(native.device_bytes() // _PARTS_IN_WINDOW, _MOST_PART_BYTES)
-        self._parts: Parts | None = Parts(native, {})
+        # Updates in backward hide their traffic, and compression would only add kernels.
+        self._parts: Parts | None = Parts(native, {}, compresses=not self._passes)
         self._early = EarlyUpdates(optimizer, self._parts, self._passes) if self._passes else None
         streamed = sum(param.nbytes for param in trained if _C.is_streamed(param))
         window = gradients.window_for(streamed)
@@ -177,7 +181,7 @@ class OffloadedOptimizer:
             )
         self._check_not_early()
 
-    def _blocks(self) -> dict[torch.Tensor, tuple[_C.Streamer, int]]:
+    def _blocks(self) -> _Blocks:
         """For each streamed weight, its streamer and its block there."""
         return {w: place for s in self._streamers for w, place in s._places().items()}
 
@@ -298,22 +302,11 @@ class OffloadedOptimizer:
         blocks = self._blocks()
         work = {n: [p for p in parts.params_of(n) if p in waiting] for n in parts.places}
         work = {number: params for number, params in work.items() if params}
-        # These have no state yet, or only small tensors.
-        fresh = self._in_parts([param for param in due if param not in adopted])
-        if not blocks:
-            parts.update(list(work), lambda n, views: self._update(work[n], views))
-            for params in fresh:
-                self._update(params, {})
-                parts.adopt(params)
-            return
-
-        # The streamers prefetch in the order of their blocks.
-        turns: list[tuple[int | None, list[torch.Tensor]]] = [*work.items()]
-        turns += [(None, params) for params in fresh]
-        turns.sort(key=lambda turn: blocks[turn[1][0]][1] if turn[1][0] in blocks else math.inf)
-        order = [number for number, _ in turns if number is not None]
-        later = collections.deque(turns)
-        for block, run in itertools.groupby(turns, lambda turn: blocks.get(turn[1][0])):
+        # Those with no number have no state yet, or only small tensors.
+        turns: list[_Turn] = [*work.items()]
+        turns += [(None, some) for some in self._in_parts([p for p in due if p not in adopted])]
+        later = collections.deque(_in_order(turns, blocks, parts.native.in_window()))
+        for block, run in itertools.groupby([*later], lambda turn: blocks.get(turn[1][0])):
             with _C.Resident(*block, False) if block else contextlib.nullcontext():
                 for number, params in run:
                     parts.native.prefetch([n for n, _ in later if n is not None])
@@ -323,8 +316,7 @@ class OffloadedOptimizer:
                         self._update(params, {})
                         parts.adopt(params)
                     else:
-                        parts.update([number], lambda n, views: self._update(work[n], views))
-        parts.native.prefetch(order)
+                        parts.update(number, functools.partial(self._update, params))
 
     def _update(self, params: list[torch.Tensor], views: dict[Place, torch.Tensor]) -> None:
         assert self._parts
@@ -340,6 +332,22 @@ class OffloadedOptimizer:
         for param, twin in twins.items():
             if twin is not param and (scaled or twin.grad._version):  # type: ignore[union-attr]
                 param.grad.copy_(twin.grad)  # type: ignore[union-attr, arg-type]
+
+
+def _in_order(turns: list[_Turn], blocks: _Blocks, in_window: list[int]) -> list[_Turn]:
+    """Begins with the state that is on the GPU, and ends with the largest, which then stays there.
+
+    Streamed weights come in between, in the order in which their blocks are prefetched.
+    """
+    places = {number: place for place, number in enumerate(in_window)}
+
+    def rank(turn: _Turn) -> tuple[int, int]:
+        number, params = turn
+        if params[0] in blocks:
+            return 1, blocks[params[0]][1]
+        return (0, places[number]) if number in places else (2, sum(p.nbytes for p in params))
+
+    return sorted(turns, key=rank)
 
 
 def _hook_for(owner: weakref.ref[OffloadedOptimizer]) -> Callable[[torch.Tensor], None]:

@@ -50,8 +50,8 @@ class Parts:
     Between steps each is hidden behind its `Place`, or shown as a CPU tensor.
     """
 
-    def __init__(self, native: _C.OptimizerState, state: State) -> None:
-        self.native, self.state = native, state
+    def __init__(self, native: _C.OptimizerState, state: State, compresses: bool) -> None:
+        self.native, self.state, self._compresses = native, state, compresses
         self.places: dict[int, list[Place]] = {}
         self._is_shown = False
 
@@ -71,7 +71,8 @@ class Parts:
             for place, tensor in zip(places, tensors, strict=True):
                 place.view(part).copy_(tensor)
 
-        number = self.native.add(size)
+        dtype = max(tensors, key=lambda tensor: tensor.nbytes).dtype
+        number = self.native.add(size, dtype if self._compresses else None)
         try:
             with torch.no_grad():
                 self.native.update([number], fill)
@@ -81,14 +82,10 @@ class Parts:
         self.places[number] = places
         self._hide(places)
 
-    def update(
-        self, numbers: list[int], kernel: Callable[[int, dict[Place, torch.Tensor]], None]
-    ) -> None:
-        """Calls `kernel` with each part's number and its tensors on the device, in any order."""
-        self.native.update(
-            numbers,
-            lambda n, part: kernel(n, {place: place.view(part) for place in self.places[n]}),
-        )
+    def update(self, number: int, kernel: Callable[[dict[Place, torch.Tensor]], None]) -> None:
+        """Calls `kernel` with the part's tensors on the device."""
+        places = self.places[number]
+        self.native.update([number], lambda _, part: kernel({p: p.view(part) for p in places}))
 
     def show(self) -> None:
         """Blocks until the state has current CPU tensors, which may be read and written."""

@@ -102,7 +102,14 @@ def _compressible():
     return layers.bfloat16().float().requires_grad_(False)
 
 
+def _deep():
+    """So many trained weights that their gradients and state are sent compressed."""
+    inner = (nn.Linear(96, 96, bias=False) for _ in range(10))
+    return nn.Sequential(nn.Linear(WIDTH, 96), *inner, nn.Linear(96, WIDTH))
+
+
 LAYERS = {
+    "deep": _deep,
     "compiled": Compiled,
     "norm": lambda: nn.LayerNorm(WIDTH),
     "gelu": nn.GELU,

@@ -129,6 +129,9 @@ def generate(seed):
             dataclasses.replace(b, layers=(*b.layers, "compressible")) for b in program.blocks
         ]
         program = dataclasses.replace(program, blocks=tuple(blocks), compresses_weights=True)
+    if seed % 10 == 4 and program.offloads_optimizer and program.memory_limit != "tight":
+        blocks = [dataclasses.replace(b, layers=(*b.layers, "deep")) for b in program.blocks]
+        program = dataclasses.replace(program, blocks=tuple(blocks))
     if seed % 6 == 1 and program.slots is None:
         program = _with_updates_in_backward(program)
     if seed % 4 == 1:
