@@ -103,6 +103,7 @@ class Simulator final : public Mover {
       }
       scheduler_.CountUse();
       result_.room.push_back(std::numeric_limits<int64_t>::max());
+      result_.use_nanos.push_back(now_ - result_.stall_nanos);
       Use(index);
     } else if (event.kind == Kind::kSave) {
       Save(index, /*reader=*/nullptr);

@@ -36,6 +36,8 @@ struct Simulation {
   std::vector<Read> reads;
   // For each use, the least Scheduler::room() from its start to the next one's.
   std::vector<int64_t> room;
+  // For each use, the time at its start, had compute never waited.
+  std::vector<double> use_nanos;
 };
 
 // Runs the real scheduler through a valid profile's events, against a model of

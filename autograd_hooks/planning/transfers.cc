@@ -18,6 +18,9 @@ using Kind = StepProfile::EventKind;
 // A fetch is never started more than this many uses early.
 constexpr uint32_t kMaxLead = 1024;
 
+// Fetches start this much faster than PCIe serves them, so that it never idles.
+constexpr double kPace = 1.1;
+
 void SetUses(const Simulation& simulation, Plan& plan) {
   for (Plan::Item& item : plan.items) item.uses.clear();
   for (const Simulation::Read& read : simulation.reads) {
@@ -44,17 +47,25 @@ void SetHeadroom(const StepProfile& profile, size_t budget, Plan& plan) {
 }
 
 // Moves each fetch of a run with no prefetching to the earliest use from which
-// it has room until it is needed. The fetches keep their order.
-void ScheduleFetches(Simulation on_demand, int64_t margin, Plan& plan) {
+// it has room until it is needed. The fetches keep their order. One that
+// would only queue behind the others waits its turn, because uploads of weights
+// and batches would queue behind it.
+void ScheduleFetches(Simulation on_demand, double rate, int64_t margin,
+                     Plan& plan) {
+  const std::vector<double>& nanos = on_demand.use_nanos;
   uint32_t earliest = 0;
+  double link_free = 0;
   for (const auto [index, use, size] : on_demand.reads) {
     if (size == 0) continue;
+    while (earliest + 1 < use && nanos[earliest + 1] <= link_free) ++earliest;
     uint32_t from = use;
     while (from > earliest && use - from < kMaxLead &&
            std::cmp_greater_equal(on_demand.room[from - 1] - margin, size)) {
       on_demand.room[--from] -= static_cast<int64_t>(size);
     }
     earliest = from;
+    link_free = std::max(link_free, nanos[from]) +
+                1e9 * static_cast<double>(size) / (kPace * rate);
     Plan::Item& item = plan.items[index];
     item.fetch_from.resize(item.uses.size(), kNoIndex);
     item.fetch_from[std::ranges::lower_bound(item.uses, use) -
@@ -92,6 +103,7 @@ std::shared_ptr<const Plan> WithMargin(const Plan& tight, StepProfile profile,
                                        const SavedTensorOptions& options) {
   auto best = std::make_shared<Plan>(tight);
   best->stall_nanos = Simulate(profile, best, options).stall_nanos;
+  const double rate = profile.rates.upload;
   profile.rates.upload *= 0.85;
   const double nanos = Simulate(profile, best, options).nanos;
   const auto unfetched = std::make_shared<Plan>(*best);
@@ -106,7 +118,7 @@ std::shared_ptr<const Plan> WithMargin(const Plan& tight, StepProfile profile,
   for (size_t margin = 2 * largest; margin > largest / 16; margin /= 2) {
     auto wider = std::make_shared<Plan>(*unfetched);
     for (Plan::Item& item : wider->items) item.fetch_from.clear();
-    ScheduleFetches(on_demand, static_cast<int64_t>(margin), *wider);
+    ScheduleFetches(on_demand, rate, static_cast<int64_t>(margin), *wider);
     if (Simulate(profile, wider, options).nanos <= 1.001 * nanos) return wider;
   }
   return best;
@@ -171,7 +183,7 @@ std::shared_ptr<const Plan> PlanTransfers(const StepProfile& profile,
   }
   if (!scheduled) return Trimmed(plan, forced, profile, options);
   SetUses(forced, *plan);
-  ScheduleFetches(std::move(forced), 0, *plan);
+  ScheduleFetches(std::move(forced), profile.rates.upload, 0, *plan);
   return plan;
 }
 

@@ -134,6 +134,31 @@ TEST(GraphPlanningTest, IsNeverSlowerThanCheckpointingEveryBlock) {
   }
 }
 
+TEST(GraphPlanningTest, FetchesDoNotQueueUpOnASlowLink) {
+  StepProfile profile = Layers();
+  profile.rates.upload /= 4;
+  SavedTensorOptions options = Automatic(kSavedBytes / 4);
+  const auto plan = internal::MakePlan(profile, options);
+  const std::vector<double> nanos =
+      internal::Simulate(profile, plan, options).use_nanos;
+  std::vector<std::pair<double, size_t>> fetches;
+  for (size_t i = 0; i < plan->items.size(); ++i) {
+    for (const uint32_t use : plan->items[i].fetch_from) {
+      if (use != internal::kNoIndex)
+        fetches.emplace_back(nanos[use], profile.items[i].size);
+    }
+  }
+  std::ranges::sort(fetches);
+  ASSERT_GE(fetches.size(), 5);
+  double link_free = 0;
+  for (const auto& [start, size] : fetches) {
+    // No two uses are more than 4 ms apart.
+    EXPECT_LT(link_free - start, 4e6);
+    link_free =
+        std::max(link_free, start) + 0.85e9 * size / profile.rates.upload;
+  }
+}
+
 TEST(GraphPlanningTest, KeepsWithinThePinnedLimit) {
   StepProfile profile = Layers();
   SavedTensorOptions options = Automatic(32 * kUnit);
