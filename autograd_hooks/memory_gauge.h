@@ -22,6 +22,8 @@ struct MemoryReading {
   // Rises after allocations that later steps will not repeat, such as those of
   // a compiler's benchmarks. No step is refused or counted because of them.
   uint64_t disturbances = 0;
+  // How often it has had to empty its cache to find room.
+  uint64_t retries = 0;
 };
 
 // Called on any thread, for every save and use, under the policy's lock. It

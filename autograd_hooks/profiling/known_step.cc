@@ -32,6 +32,10 @@ constexpr uint64_t kStepsUntilStallsArrive = 2;
 constexpr uint64_t kStepsToJudgeStalls = 4;
 constexpr double kLeastLinkShare = 0.5;
 
+constexpr uint64_t kStepsToForgetUploads = 64;
+// Others' uploads are not spread evenly over backward.
+constexpr double kBurstiness = 1.15;
+
 // Pressures within this share of each other count as equal.
 constexpr double kSameSize = 0.002;
 
@@ -148,6 +152,17 @@ void KnownStep::LearnStalls(const std::shared_ptr<const Plan>& plan,
   plans_.Outdate();
 }
 
+// The passes of an accumulation differ, and are planned for as the busiest.
+void KnownStep::LearnOtherUploads(size_t bytes) {
+  const size_t tolerance = other_uploads_ / 8 + total_bytes_ / 64;
+  if (bytes > other_uploads_ + tolerance ||
+      count_ > count_at_other_uploads_ + kStepsToForgetUploads) {
+    other_uploads_ = bytes;
+    plans_.Outdate();
+  }
+  if (bytes + tolerance >= other_uploads_) count_at_other_uploads_ = count_;
+}
+
 void KnownStep::LearnMemory(MemoryTrace trace) {
   // A call that failed may have been measured and not recorded.
   const size_t calls =
@@ -250,6 +265,9 @@ std::shared_ptr<const Plan> KnownStep::PlanFor(
 
   auto room = static_cast<double>(options.device_budget);
   if (limited) {
+    const size_t limit = options.memory_limit.bytes;
+    if (std::exchange(planned_limit_, limit) > limit + limit / 128)
+      plans_.Outdate();
     room = std::min(room, static_cast<double>(options.memory_limit.bytes) -
                               surroundings.level.base);
     // See Note [Room on a full card].
@@ -308,6 +326,12 @@ StepProfile KnownStep::Profile(const StepProfile::Rates& rates, double scale,
   StepProfile profile = outline_;
   profile.rates = rates;
   profile.rates.download = std::max(link_share_ * rates.download, 1e6);
+  if (const auto [forward, whole] = ForwardAndStepNanos(); whole > forward) {
+    const double others =
+        kBurstiness * 1e9 * other_uploads_ / (scale * (whole - forward));
+    profile.rates.upload =
+        std::max({rates.upload - others, rates.upload / 8, 1e6});
+  }
   profile.pinned_limit = surroundings.pinned_limit;
   for (StepProfile::Item& item : profile.items) {
     if (scale == 1) break;

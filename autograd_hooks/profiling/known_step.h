@@ -80,6 +80,10 @@ class KnownStep {
   void LearnStalls(const std::shared_ptr<const Plan>& plan,
                    int64_t total_nanos);
 
+  // Takes in what others, such as a streamer of weights, have uploaded during a
+  // backward pass. Plans count on the rest of PCIe.
+  void LearnOtherUploads(size_t bytes);
+
   void LearnMemory(MemoryTrace trace);
   const MemoryModel& memory() const { return memory_; }
 
@@ -137,6 +141,8 @@ class KnownStep {
   uint64_t planned_count_ = 0;
   uint64_t sites_version_ = 0;
 
+  size_t other_uploads_ = 0;
+  uint64_t count_at_other_uploads_ = 0;  // When a step last had about as many.
   double link_share_ = 1;
   uint64_t steps_watched_ = 0;
   int64_t stalls_before_ = 0;
@@ -144,6 +150,7 @@ class KnownStep {
 
   PlanCache plans_;
   double highest_pressure_ = 0;
+  size_t planned_limit_ = 0;
   std::shared_ptr<const Plan> roomy_;
   std::vector<bool> active_recipes_;  // In the last plan for scale 1.
   bool planned_with_all_recipes_ = false;

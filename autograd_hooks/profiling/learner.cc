@@ -101,10 +101,22 @@ void Learner::EndStep() {
     kind->LearnStalls(plan_, timeline.totals(kOffloadWaitTrack).nanos +
                                  timeline.totals(kRestoreWaitTrack).nanos);
   }
+  if (const auto before = std::exchange(other_uploads_at_turn_, {});
+      before && kind != nullptr) {
+    kind->LearnOtherUploads(std::max<int64_t>(OtherUploads() - *before, 0));
+  }
   if (records_operations()) operations_.EndStep(kind.get(), std::move(graph));
   planned_kind_ = nullptr;
   plan_ = nullptr;
   scheduler_.SetPlan(nullptr);
+}
+
+void Learner::NoteTurn() { other_uploads_at_turn_ = OtherUploads(); }
+
+int64_t Learner::OtherUploads() const {
+  if (!SchedulesFetches(options_)) return 0;
+  return static_cast<int64_t>(engine_.stats().upload.bulk_bytes -
+                              scheduler_.ledger().restored_bytes);
 }
 
 Surroundings Learner::Around() const {

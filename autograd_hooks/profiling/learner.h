@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -59,6 +60,7 @@ class Learner {
 
   // Sets the ceiling for the call that tracker() has just recorded.
   void MeterCall(bool is_use) {
+    if (is_use && !other_uploads_at_turn_) NoteTurn();
     if (meter_.enabled()) SetCeiling(is_use);
   }
 
@@ -106,6 +108,8 @@ class Learner {
  private:
   void EndStep();
   void SetCeiling(bool is_use);
+  void NoteTurn();
+  int64_t OtherUploads() const;
   Surroundings Around() const;
   std::shared_ptr<const Plan> PlanFor(KnownStep& kind, double scale);
 
@@ -117,6 +121,7 @@ class Learner {
   StepTracker tracker_;
   MemoryMeter meter_;
   OperationLog operations_;
+  std::optional<int64_t> other_uploads_at_turn_;  // At the first use.
   bool timed_ = false;
   bool frozen_ = false;
   // What `plan_` was made for.

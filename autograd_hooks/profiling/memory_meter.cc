@@ -22,6 +22,10 @@ size_t UsableWithGaps(size_t usable) {
   return usable - std::clamp(2 * kGiB, usable / 20, usable / 8);
 }
 
+// Each step in which the allocator empties its cache, which stalls the device,
+// adds to those gaps, up to so many times.
+constexpr size_t kMaxWidenings = 2;
+
 // What an unknown step may allocate between two calls, in its largest tensors.
 constexpr int64_t kGuessedTensors = 8;
 
@@ -69,8 +73,9 @@ absl::Status MemoryMeter::Resolve(const MemoryReading& reading) {
 }
 
 void MemoryMeter::SetTarget() {
+  const size_t widened = std::min(steps_with_retries_, kMaxWidenings);
   card_target_ =
-      std::min(UsableWithGaps(usable_),
+      std::min(UsableWithGaps(usable_) - widened * (usable_ / 48),
                usable_ - usable_ / 20 - std::min(gaps_, usable_ / 4));
   // The margin is for the allocator's rounding, and for a replay's workspace.
   target_ = std::min(limit_ - std::min(limit_ / 64, 16 * kMiB), card_target_);
@@ -118,6 +123,7 @@ absl::Status MemoryMeter::BeginStep(bool measure) {
   room_ = kUnlimited;
   measuring_ = measure;
   peak_at_begin_ = reading.peak_in_use;
+  retries_ = reading.retries;
   saved_bytes_ = 0;
   other_ = base;
   growth_.reset();
@@ -184,6 +190,11 @@ std::optional<MemoryTrace> MemoryMeter::EndStep(size_t saved_bytes) {
              std::ranges::any_of(trace_.calls, is_over)) {
     ++steps_over_;
     measure_next_ = true;
+  }
+  // A measured step may be the first of its kind, or of its size.
+  if (reading.retries > retries_ && !measuring_) {
+    ++steps_with_retries_;
+    SetTarget();
   }
   if (!measuring_) return std::nullopt;
   Account(reading);

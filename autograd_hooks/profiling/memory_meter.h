@@ -97,7 +97,9 @@ class MemoryMeter {
   size_t limit_ = kUnlimited;
   size_t target_ = kUnlimited;
   size_t usable_ = kUnlimited;
-  size_t gaps_ = 0;  // The most that fragmentation has taken at a peak.
+  size_t gaps_ = 0;       // The most that fragmentation has taken at a peak.
+  uint64_t retries_ = 0;  // When the step began.
+  size_t steps_with_retries_ = 0;
   size_t card_target_ = kUnlimited;  // The target under the highest limit.
   int64_t top_ = 0;
   int64_t highest_base_ = 0;

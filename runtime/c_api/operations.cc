@@ -53,10 +53,10 @@ void FerrySavedTensorsSetGauge(FerrySavedTensors* policy,
   policy->policy->SetGauge(
       [read, state = std::make_shared<ferry::c_api::ForeignOwner>(state)] {
         const FerryMemoryReading now = read(state->get().context);
-        return ferry::MemoryReading{now.in_use,          now.peak_in_use,
-                                    now.allocated_total, now.reserved,
-                                    now.fragmented,      now.usable_share,
-                                    now.includes_saved,  now.disturbances};
+        return ferry::MemoryReading{
+            now.in_use,         now.peak_in_use,  now.allocated_total,
+            now.reserved,       now.fragmented,   now.usable_share,
+            now.includes_saved, now.disturbances, now.retries};
       });
 }
 

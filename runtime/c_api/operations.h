@@ -23,6 +23,7 @@ typedef struct FerryMemoryReading {
   double usable_share;
   bool includes_saved;
   uint64_t disturbances;
+  uint64_t retries;
 } FerryMemoryReading;
 
 // `read` gets the context of `state`. See ferry::MemoryGauge.

@@ -35,6 +35,7 @@ FerryMemoryReading MemoryGauge::Read() const {
   reading.allocated_total = stats.allocated_bytes[all].allocated;
   reading.reserved = stats.reserved_bytes[all].current;
   reading.fragmented = stats.inactive_split_bytes[all].current;
+  reading.retries = stats.num_alloc_retries;
   reading.includes_saved = true;
   return reading;
 }

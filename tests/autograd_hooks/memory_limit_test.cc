@@ -120,6 +120,57 @@ TEST_P(MemoryLimitTest, OnAFullCardEveryPassLeavesTheRoomOfTheLogits) {
   EXPECT_GE(most_kept(56, 256, 0), 52);
 }
 
+TEST_P(MemoryLimitTest, AnAllocatorThatEmptiesItsCacheGetsALittleMoreRoom) {
+  ToyTrainer toy(stream(), Limit(96 * kSize));
+  const double total = ValueOrDie(stream().device().QueryMemory()).total_bytes;
+  DeviceAllocator& allocator = toy.engine().allocator();
+  bool retries = false;
+  toy.policy().SetGauge([&] {
+    const DeviceAllocator::Stats stats = allocator.stats();
+    return MemoryReading{.in_use = stats.live_bytes,
+                         .peak_in_use = stats.peak_bytes,
+                         .allocated_total = stats.allocated_bytes,
+                         .usable_share = 96 * kSize / total,
+                         .retries = retries ? stats.allocated_bytes : 0};
+  });
+  const auto peak_after_steps = [&] {
+    for (int step = 0; step < 6; ++step) {
+      allocator.ResetPeak();
+      Step(toy, 100, kSize);
+    }
+    return toy.peak_memory() / kSize;
+  };
+  const size_t calm = peak_after_steps();
+  retries = true;
+  EXPECT_NEAR(peak_after_steps(), calm - 4, 1);
+}
+
+TEST_P(MemoryLimitTest, PlansCountOnWhatOtherUploadsLeaveOfPcie) {
+  const auto upload_rate = [&](size_t weight_bytes) {
+    ToyTrainer toy(stream(), Limit(20 * kSize));
+    TransferEngine& engine = toy.engine();
+    const Storage home = ValueOrDie(engine.pinned_pool().Allocate(4 * kSize));
+    const Storage slot = Allocate(toy, 4 * kSize);
+    for (int step = 0; step < 3; ++step) {
+      ToyTrainer::Tape tape;
+      for (int i = 0; i < 30; ++i) tape.push_back(toy.Save(kSize));
+      while (!tape.empty()) {
+        ToyTrainer::Tape layer;
+        layer.push_back(std::move(tape.back()));
+        tape.pop_back();
+        FERRY_EXPECT_OK(engine
+                            .Bulk({{&slot, 0, &home, 0, weight_bytes}},
+                                  ValueOrDie(stream().Record()))
+                            .status());
+        toy.Backward(layer);
+      }
+    }
+    return ValueOrDie(toy.policy().Profile()).rates.upload;
+  };
+  if (sim() == nullptr) GTEST_SKIP() << "it needs times that repeat";
+  EXPECT_LT(upload_rate(4 * kSize), upload_rate(0) / 2);
+}
+
 TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
   ToyTrainer toy(stream(), Limit(20 * kSize));
   const Storage weights = Allocate(toy, 10 * kSize);

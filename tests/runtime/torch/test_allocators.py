@@ -53,6 +53,29 @@ PROGRAM = """
     torch.cuda.empty_cache()
 """
 
+CAPPED_PROGRAM = """
+    import ferry, torch
+    from torch import nn
+
+    cap = 4 << 30
+    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    model = nn.Linear(8, 8).cuda()
+    ferry.attach(model)
+
+    def step():
+        model(torch.ones(8, device="cuda")).sum().backward()
+
+    def allocate(share):
+        torch.empty(int(share * cap), dtype=torch.uint8, device="cuda")
+        return torch.cuda.memory_stats()["num_alloc_retries"]
+
+    step(), step()
+    assert torch.cuda.memory_reserved() < 0.1 * cap
+    assert [allocate(0.5), allocate(0.6)] == [0, 1]
+    step()
+    assert [allocate(0.7), allocate(0.8)] == [1, 1]
+"""
+
 GPU_ALLOCATORS = {
     "expandable": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     "async": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
@@ -79,3 +102,11 @@ def test_training_is_right_and_raises_no_warning(settings):
     # A warning on a thread of autograd's or Ferry's is printed, not raised.
     assert "Warning" not in result.stderr
     assert "ferry" not in result.stderr
+
+
+@pytest.mark.gpu
+def test_a_capped_allocator_does_not_empty_its_cache_for_each_larger_tensor():
+    result = subprocess.run(
+        python_command(CAPPED_PROGRAM), capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stderr

@@ -133,6 +133,8 @@ def test_attach_and_compile_go_in_any_order(device, way, order, kind):
     assert stats["saves"] > 10 * LAYERS
     assert stats["peak_device_bytes"] <= 5 * MIB
     assert stats["live_bytes"] == 0
+    # Each hook in a graph would cost its guards in every step.
+    assert not any(m._forward_hooks for m in model.modules() if isinstance(m, nn.Linear))
 
 
 @pytest.mark.parametrize("way", [compile_whole, compile_blocks])

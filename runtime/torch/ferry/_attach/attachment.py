@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ferry import _config, _tree
 from ferry._attach import allocator, graphs, structure
+from ferry._attach.hook import Hook
+from ferry._attach.names import Names
 from ferry._attach.placement import Placement
 from ferry._attach.room import Room
-from ferry._compile import scope as compile_scope
 from ferry._config import Config
 from ferry._optimizer.offloaded import OffloadedOptimizer
 from ferry._residency.streaming import WeightStreamer
@@ -81,41 +82,11 @@ def attach(
     return attachment
 
 
-def _ignore(*_: Any) -> None:
-    pass
-
-
-def _inert_hook() -> Callable[..., None]:
-    return _ignore
-
-
-class _Hook:
-    """A module hook that does nothing in a copy of the model, or inside a compiled graph."""
-
-    def __init__(
-        self, function: Callable[..., None], *bound: Any, opens_pass: bool = False
-    ) -> None:
-        self._function, self._bound, self._opens_pass = function, bound, opens_pass
-
-    @compile_scope.run_uncompiled
-    def __call__(self, *arguments: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._function(*self._bound, *arguments)
-        elif self._opens_pass:
-            graphs.warn_if_unmanaged()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inert_hook, ()
-
-
 class _Thread(threading.local):
     """The pass that a thread has open, if any."""
 
     context: SavedTensors | None = None
     opener: object = None
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
 
 
 class Attachment:
@@ -138,8 +109,8 @@ class Attachment:
         self._passes = 0
         self._closed = self._checkpoints = self._advised = False
         self._hooks: list[RemovableHandle] = []
-        self._name_hooks: list[RemovableHandle] = []
         self._add_hooks()
+        self._names = Names(model, self._set_name)
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"on {self._runtime.device}"
@@ -183,9 +154,9 @@ class Attachment:
         if not self._closed:
             graphs.restore_class(self._model)
         self._closed = True
-        for hook in self._hooks + self._name_hooks:
-            hook.remove()
-        self._hooks, self._name_hooks = [], []
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._names.close()
         self._leave(self._thread.opener)
 
     def _add_hooks(self) -> None:
@@ -193,25 +164,18 @@ class Attachment:
         for module in structure.entry_points(self._model, blocks):
             self._hooks += [
                 module.register_forward_pre_hook(
-                    _Hook(self._enter, opens_pass=module is self._model),
+                    Hook(self._enter, opens_pass=module is self._model),
                     prepend=True,
                     with_kwargs=True,
                 ),
-                module.register_forward_hook(_Hook(self._leave), always_call=True),
+                module.register_forward_hook(Hook(self._leave), always_call=True),
             ]
         for name, block in blocks.items():
-            self._hooks.append(block.register_forward_pre_hook(_Hook(self._begin_block, name)))
+            self._hooks.append(block.register_forward_pre_hook(Hook(self._begin_block, name)))
         # What follows the last block of a list is a block of its own.
         for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
-            hook = _Hook(self._begin_block, parent.rpartition(".")[0])
+            hook = Hook(self._begin_block, parent.rpartition(".")[0])
             self._hooks.append(blocks[last].register_forward_hook(hook))
-        for name, module in self._model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            self._name_hooks += [
-                module.register_forward_pre_hook(_Hook(self._push_name, name)),
-                module.register_forward_hook(_Hook(self._pop_name)),
-            ]
 
     def _enter(self, opener: object, *inputs: Any) -> None:
         thread = self._thread
@@ -226,7 +190,6 @@ class Attachment:
         if thread.opener is None:
             has_room = self._prepare(inputs)
             thread.opener = opener
-            thread.names.clear()
             # With no hooks, graphs would have to be compiled again.
             may_rest = self._passes % _REFRESH_EVERY and not self._runtime._policy.runs_graphs()
             if not (has_room and may_rest):
@@ -261,8 +224,8 @@ class Attachment:
 
     def _start(self, device: torch.device) -> None:
         runtime = Runtime(self._config, device)
-        if device.type == "cuda" and self._is_limited:
-            allocator.avoid_fragmentation()
+        expands = device.type == "cuda" and self._is_limited and allocator.avoid_fragmentation()
+        self._cache = allocator.Cache(device) if expands else None
         parts = runtime.saved_tensors(self._model), Room(runtime), graphs.Targets(runtime)
         self._runtime, (self._context, self._room, self._targets) = runtime, parts
 
@@ -291,6 +254,8 @@ class Attachment:
             runtime._policy.set_host_bytes(structure.lasting_bytes(self._model, self._optimizer))
 
         self._passes += 1
+        if self._cache is not None:
+            self._cache.fill_after_retries(self._room.limit)
         in_use = runtime._policy.in_use()
         self._targets.begin_pass(in_use)
         done = self._passes - 1
@@ -302,15 +267,15 @@ class Attachment:
             self._room.update(stats["saved_tensors"])
             if done >= _TIMED_PASS - 1:
                 self._placement.review(stats)
-        # A compiled graph has guards on the hooks that were traced into it.
-        if self._passes > _NAMED_PASSES and not runtime._policy.runs_graphs():
-            while self._name_hooks:
-                self._name_hooks.pop().remove()
+        if self._passes > _NAMED_PASSES:
+            self._names.close()
+        else:
+            self._names.begin_pass()
         if self._checkpoints and not self._advised and self._passes >= _TIMED_PASS:
             self._advise_against_checkpointing()
         return self._room.begin_pass(in_use)
 
-    def _set_name(self, name: str, starts_block: bool) -> None:
+    def _set_name(self, name: str, starts_block: bool = False) -> None:
         # A block that runs forward during backward is being checkpointed.
         if torch._C._current_graph_task_id() != -1:
             self._checkpoints |= starts_block and not is_replaying.get()
@@ -322,16 +287,6 @@ class Attachment:
         if thread.opener is not None and thread.context is None and not self._room.remains():
             self._manage()
         self._set_name(name, True)
-
-    def _push_name(self, name: str, *_: Any) -> None:
-        if self._thread.context is not None:
-            self._thread.names.append(name)
-        self._set_name(name, False)
-
-    def _pop_name(self, *_: Any) -> None:
-        names = self._thread.names
-        del names[-1:]
-        self._set_name(names[-1] if names else "", False)
 
     def _advise_against_checkpointing(self) -> None:
         self._advised = True

@@ -26,7 +26,7 @@ class Room:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._need = self._limit = 0
+        self._need = self.limit = 0
         self._inputs: dict[object, int] = {}
         self._start = 0
 
@@ -35,7 +35,7 @@ class Room:
         idle = not (stats["offloaded_bytes"] or stats["recomputed_bytes"])
         measured = idle and stats["device_budget"] == "unlimited" and stats["planned_steps"] > 0
         self._need = stats["step_need_bytes"] if measured else 0
-        self._limit = stats["memory_limit_bytes"]
+        self.limit = stats["memory_limit_bytes"]
 
     def note_managed(self, module: object, inputs: Any) -> None:
         elements = _elements(inputs)
@@ -57,4 +57,4 @@ class Room:
         return self._runtime._policy.in_use() - self._start <= self._allowance()
 
     def _allowance(self) -> float:
-        return _SHARE * (self._limit - self._start)
+        return _SHARE * (self.limit - self._start)
