@@ -27,17 +27,28 @@ _STYLES = {
     "recompute+cpu": ("Gradient checkpointing, inputs on the CPU", "#e69f00", "s"),
     "selective": ("Selective checkpointing", "#8c564b", "X"),
     "compile": ("torch.compile, activation_memory_budget", "#009e73", "*"),
+    "compile+checkpoint": ("torch.compile, every layer checkpointed", "#7b3294", "s"),
+    "compile+own_offload": ("torch.compile, its own offloading", "#777777", "v"),
+    "attach+compile": ("ferry.attach", "#000000", "o"),
+    "attach+whole": ("ferry.attach, one graph", "#0072b2", "D"),
     "save_on_cpu": ("save_on_cpu", "#777777", "^"),
     "trl": ("TRL", "#cc79a7", "D"),
 }
 _PEER_COLOURS = ["#e69f00", "#8c564b", "#aaaa33", "#333333"]
-_TIMES = [1, 1.1, 1.25, 1.5, 2, 3, 4, 5, 7, 10, 15, 20]
+_TIMES = [0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 5, 7, 10, 15, 20]
 
 
-def _curves(workload: dict[str, Any]) -> dict[str, list[tuple[float, float]]]:
-    curves: dict[str, list[tuple[float, float]]] = {}
+_Curves = dict[str, list[tuple[float, float]]]
+
+
+def _curves(workload: dict[str, Any], compiled: bool) -> _Curves:
+    curves: _Curves = {}
     for row in workload["variants"]:
-        if row["error"] or row["family"] == "none" or "varying" in row["family"]:
+        parts = set(row["family"].split("+"))
+        # The last two have baselines of their own.
+        if row["error"] or parts & {"none", "varying", "graph"}:
+            continue
+        if bool(parts & {"compile", "whole"}) != compiled:
             continue
         saved = row["saved"]
         if saved is None:
@@ -49,8 +60,8 @@ def _curves(workload: dict[str, Any]) -> dict[str, list[tuple[float, float]]]:
     return curves
 
 
-def _draw_workload(axes: Axes, workload: dict[str, Any], others: list[str]) -> None:
-    for family, points in _curves(workload).items():
+def _draw_panel(axes: Axes, title: str, curves: _Curves, others: list[str]) -> None:
+    for family, points in curves.items():
         if family not in _STYLES and family not in others:
             others.append(family)
         label, colour, marker = _STYLES.get(family) or (
@@ -62,7 +73,7 @@ def _draw_workload(axes: Axes, workload: dict[str, Any], others: list[str]) -> N
         saved, time = zip(*sorted(points), strict=True)
         axes.plot(saved, time, line, color=colour, marker=marker, markersize=5, label=label)
     axes.axhline(1, color="black", linewidth=0.6)
-    axes.set_title(f"{workload['name']}: {workload['title']}", fontsize=10, parse_math=False)
+    axes.set_title(title, fontsize=10, parse_math=False)
     axes.set_xlabel("Activation memory saved")
     axes.set_xlim(-0.02, 1.02)
     axes.set_yscale("log")
@@ -75,22 +86,27 @@ def _draw_workload(axes: Axes, workload: dict[str, Any], others: list[str]) -> N
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    workloads = report["workloads"]
-    figure = Figure(figsize=(1.5 + 4.5 * len(workloads), 5), layout="constrained")
+    panels = [
+        (f"{workload['title']}\n{kind}", curves)
+        for workload in report["workloads"]
+        for kind in ("Eager", "Compiled")
+        if (curves := _curves(workload, kind == "Compiled"))
+    ]
+    figure = Figure(figsize=(1.5 + 4.5 * len(panels), 5), layout="constrained")
     others: list[str] = []
     legend: dict[str, Any] = {}
-    for position, workload in enumerate(workloads, 1):
-        axes = figure.add_subplot(1, len(workloads), position)
-        _draw_workload(axes, workload, others)
+    grid = figure.subplots(1, max(len(panels), 1), sharey="all", squeeze=False)
+    for axes, (title, curves) in zip(grid[0], panels, strict=False):
+        _draw_panel(axes, title, curves, others)
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
-    figure.axes[0].set_ylabel("Step time, over that with no hooks (lower is better)")
+    figure.axes[0].set_ylabel("Step time, over the plain eager step (lower is better)")
     figure.suptitle(f"{report['device']}, PyTorch {report['torch']}", fontsize=10)
     figure.legend(
         list(legend.values()),
         list(legend),
         loc="outside lower center",
-        ncols=1 + len(workloads),
+        ncols=1 + len(panels),
         frameon=False,
         fontsize=9,
     )

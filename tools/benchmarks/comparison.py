@@ -87,22 +87,36 @@ class Comparison:
         def working() -> list[tuple[Variant, Measurement]]:
             return [(made[spec], r) for spec, r in results.items() if r.error is None]
 
-        gc.collect()
-        for spec, result in results.items():
+        def start(spec: Spec) -> None:
+            result, base = results[spec], results[spec.baseline]
             with result.noting_failure():
-                made[spec] = self._make(spec, result, results[spec.baseline])
+                made[spec] = self._make(spec, result, base)
                 if spec == spec.baseline and "varying" in spec.options:
                     self._meet_lengths(made[spec])
                 with made[spec].applied():
                     self._warm_up(made[spec], result)
+                result.relate_memory(base, self.activation_bytes)
+
+        gc.collect()
+        own = list(results)
+        for spec in own:
+            start(spec)
+        # A host's speed drifts by more than the variants differ, so the rival runs again here.
+        for spec in own:
+            rival = self._rival_of(spec, results[spec])
+            if rival is not None and rival not in results:
+                results[rival] = Measurement(str(rival), rival.family)
+                start(rival)
         for number in range(self.turns):
             # A card at its power limit runs faster after a rest, so the order alternates.
             for variant, result in working()[:: -1 if number % 2 else 1]:
                 with result.noting_failure(), variant.applied():
                     self._take_turn(variant, result, number)
         for variant, result in working():
+            if variant.spec not in own:
+                continue
             with result.noting_failure():
-                result.relate(results[variant.spec.baseline], self.activation_bytes)
+                result.relate_time(results[variant.spec.baseline])
                 self._read_ferry(variant, result)
                 # Fused kernels round differently from eager ones.
                 if self.args.check and not variant.spec.is_compiled:
@@ -116,14 +130,17 @@ class Comparison:
                     with contextlib.suppress(Exception):
                         self._read_ferry(variant, results[spec])
                 variant.close()
-        self._rank(results)
-        return list(results.values())
+        self._rivals |= {s: results[s] for s in own if not s.is_ferry and s not in self._rivals}
+        for spec in own:
+            rival = self._rival_of(spec, results[spec])
+            if rival in results and not (results[spec].error or results[rival].error):
+                results[spec].relate_to_rival(results[rival])
+        return [results[spec] for spec in own]
 
-    def _rank(self, results: dict[Spec, Measurement]) -> None:
-        self._rivals |= {spec: result for spec, result in results.items() if not spec.is_ferry}
-        for spec, result in results.items():
-            if spec.is_ferry:
-                result.rank(r for s, r in self._rivals.items() if s.is_rival_of(spec))
+    def _rival_of(self, spec: Spec, result: Measurement) -> Spec | None:
+        rivals = {s: r for s, r in self._rivals.items() if spec.is_ferry and s.is_rival_of(spec)}
+        chosen = result.choose_rival(rivals.values())
+        return next((s for s, r in rivals.items() if r is chosen), None)
 
     def _make(self, spec: Spec, result: Measurement, base: Measurement) -> Variant:
         if base.error:

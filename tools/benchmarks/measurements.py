@@ -42,6 +42,7 @@ class Measurement:
     # The fastest rival that saves as much, and this variant's time over that rival's.
     rival: str | None = None
     time_over_rival: float | None = None
+    rival_error: float = 0.0
     gradients_equal: bool | None = None
     # What Ferry recomputed in the measured steps, and in those whose gradients were compared.
     timed_recomputed_bytes: int = 0
@@ -60,31 +61,37 @@ class Measurement:
             self.error = f"{type(error).__name__}: {error}"
             traceback.print_exc(limit=-3)
 
-    def relate(self, base: Measurement, activation_bytes: int) -> None:
-        """Works out the time and the memory saved, against the baseline of the same turns."""
-        ratios = [own / plain for own, plain in zip(self.step_ms, base.step_ms, strict=True)]
-        self.time = statistics.median(ratios)
-        if len(ratios) > 1:
-            self.time_error = 1.25 * statistics.stdev(ratios) / len(ratios) ** 0.5
+    def _over(self, other: Measurement) -> tuple[float, float]:
+        """The median ratio of their times in the same turns, and its standard error."""
+        ratios = [own / its for own, its in zip(self.step_ms, other.step_ms, strict=True)]
+        spread = statistics.stdev(ratios) if len(ratios) > 1 else 0
+        return statistics.median(ratios), 1.25 * spread / len(ratios) ** 0.5
+
+    def relate_time(self, base: Measurement) -> None:
+        self.time, self.time_error = self._over(base)
+
+    def relate_memory(self, base: Measurement, activation_bytes: int) -> None:
         if base.peak_allocated_bytes:
             allocated = base.peak_allocated_bytes - self.peak_allocated_bytes
             reserved = base.peak_reserved_bytes - self.peak_reserved_bytes
             self.saved = allocated / activation_bytes
             self.saved_reserved = reserved / activation_bytes
 
-    def rank(self, rivals: Iterable[Measurement]) -> None:
-        """Finds the rival to beat. Saving more than the target does not earn a slower one."""
-        if self.saved is None or self.time is None:
-            return
+    def choose_rival(self, rivals: Iterable[Measurement]) -> Measurement | None:
+        """The one to beat. Saving more than the target does not earn a slower one."""
+        if self.saved is None:
+            return None
         share = self.saved if self.target is None else min(self.saved, self.target)
         candidates = [
-            (rival.time, rival.variant)
+            rival
             for rival in rivals
             if rival.time and rival.saved is not None and rival.saved >= share - RIVAL_SHORTFALL
         ]
-        if candidates:
-            time, self.rival = min(candidates)
-            self.time_over_rival = self.time / time
+        return min(candidates, key=lambda rival: rival.time or 0, default=None)
+
+    def relate_to_rival(self, rival: Measurement) -> None:
+        self.rival = rival.variant
+        self.time_over_rival, self.rival_error = self._over(rival)
 
     def describe(self) -> str:
         parts = [f"  {self.variant:32s}"]
@@ -96,7 +103,7 @@ class Measurement:
             )
             parts += self._describe_memory()
         if self.time_over_rival is not None:
-            parts.append(f"{self.time_over_rival:5.3f}x of {self.rival}")
+            parts.append(f"{self.time_over_rival:5.3f}x +-{self.rival_error:5.3f} of {self.rival}")
         if self.gradients_equal is not None:
             parts.append("equal" if self.gradients_equal else "GRADIENTS DIFFER")
             if self.timed_recomputed_bytes and not self.checked_recomputed_bytes:

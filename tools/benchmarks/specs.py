@@ -147,7 +147,7 @@ def in_groups(specs: list[Spec], size: int) -> list[list[Spec]]:
     """Orders variants into the groups that take turns.
 
     Rivals come first, because Ferry's rows refer to them. Each `attach` is alone with its
-    baseline, because its limit would also count the device memory that other runtimes hold.
+    baseline and its rival, because its limit would count what other runtimes hold.
     """
     needed = [spec.checkpointing for spec in specs if spec.value == "ckpt"]
     ordered = sorted(dict.fromkeys([*specs, *needed]), key=lambda spec: spec.is_ferry)

@@ -72,15 +72,18 @@ class Listener {
     bool records = false;
     bool samples = false;
     bool watches = false;
+    bool awaits_graphs = false;
     for (const std::weak_ptr<Pass>& known : passes_) {
       const std::shared_ptr<Pass>& pass = held.emplace_back(known.lock());
       if (pass == nullptr) continue;
       records |= pass->records();
       samples |= pass->samples();
-      watches |= pass->watches() || pass->awaits_graphs();
+      watches |= pass->watches();
+      awaits_graphs |= pass->awaits_graphs();
     }
     samples_ = samples;
-    const bool wanted = records || samples || watches;
+    needs_operators_ = records || samples || watches;
+    const bool wanted = needs_operators_ || awaits_graphs;
     if (std::exchange(enabled_, wanted) == wanted) return;
     (wanted ? at::reenableCallback : at::disableCallback)(handle_);
   }
@@ -107,6 +110,9 @@ class Listener {
   }
 
   bool samples() const { return samples_.load(std::memory_order_relaxed); }
+  bool needs_operators() const {
+    return needs_operators_.load(std::memory_order_relaxed);
+  }
   bool forked() const { return forked_.load(std::memory_order_relaxed); }
 
  private:
@@ -126,7 +132,7 @@ class Listener {
   std::vector<std::weak_ptr<Pass>> passes_;
   bool enabled_ = false;
   std::atomic<bool> samples_ = false;
-
+  std::atomic<bool> needs_operators_ = false;
   std::atomic<bool> forked_ = false;
 };
 
@@ -164,7 +170,14 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   const bool writes = !op.written.empty() || op.UpdatesStatistics(arguments) ||
                       op.may_write_any;
   Pass* pass = Pass::Current();
-  if (pass != nullptr && !op.handle.has_value()) pass->BeforeFunction();
+  const bool is_graph =
+      pass != nullptr && !op.handle.has_value() && pass->BeforeFunction();
+  if (is_graph && inside == Inside::kNothing && !listener.needs_operators() &&
+      !at::hasThreadLocalCallbacks()) {
+    auto graph = std::make_unique<Outermost>();
+    graph->quiet.emplace();
+    return graph;
+  }
   // Below autograd, this is part of an operator that began before recording
   // did.
   if (inside != Inside::kNothing || task != -1 || pass == nullptr ||

@@ -110,12 +110,14 @@ void Pass::UpdateInterests() {
   UpdateListener();
 }
 
-void Pass::BeforeFunction() {
-  if (at::SavedTensorDefaultHooks::is_enabled() || !saver_->IsInnermost())
-    return;
+bool Pass::BeforeFunction() {
+  if (at::SavedTensorDefaultHooks::is_enabled() || !saver_->IsInnermost()) {
+    return false;
+  }
   at::SavedTensorDefaultHooks::enable();
   policy_->NoteGraph();
   awaits_graphs_ = true;
+  return true;
 }
 
 FerryOperand Pass::ToOperand(Lendable& lendable, uint64_t identity) {

@@ -57,8 +57,9 @@ class Pass : public std::enable_shared_from_this<Pass> {
   // Follows what the policy wants to hear about.
   void UpdateInterests();
 
-  // Call it when an autograd.Function begins. See Note [Marking hooks].
-  void BeforeFunction();
+  // Call it when an autograd.Function begins. Returns whether that is a
+  // compiled graph. See Note [Marking hooks].
+  bool BeforeFunction();
 
   // Call it before anything writes to `tensor`. `as_input` is as for
   // FerryTapeOverwrite. Thread-safe.

@@ -77,9 +77,33 @@ def test_the_rival_is_the_fastest_that_saves_as_much(load, saved, target, rival)
     points = {"none": (0, 1), "half": (0.5, 1.2), "selective": (0.48, 1.1), "all": (0.8, 1.3)}
     rivals = [row(name, name, saved=s, time=t) for name, (s, t) in points.items()]
     ours = row("attach", "attach", saved=saved, target=target, time=1.05)
-    ours.rank([*rivals, row("failed", "failed", error="out of memory")])
-    assert ours.rival == rival
-    assert ours.time_over_rival == (1.05 / points[rival][1] if rival else None)
+    chosen = ours.choose_rival([*rivals, row("failed", "failed", error="out of memory")])
+    assert (chosen and chosen.variant) == rival
+
+
+def test_the_rival_runs_again_in_turns_with_ferry(load, monkeypatch, tmp_path):
+    program, comparison = load("saved_tensors_benchmark"), load("comparison").Comparison
+    savings = {"none": 0, "recompute=half": 0.4, "recompute=all": 0.8, "attach=0.6": 0.6}
+    warm_up, take_turn, turns = comparison._warm_up, comparison._take_turn, []
+
+    def warm_up_with_a_peak(self, variant, result):
+        warm_up(self, variant, result)
+        result.peak_allocated_bytes = (2 - savings[result.variant]) * self.activation_bytes
+
+    def take_noted_turn(self, variant, result, turn):
+        take_turn(self, variant, result, turn)
+        turns.append(result.variant)
+
+    monkeypatch.setattr(comparison, "_warm_up", warm_up_with_a_peak)
+    monkeypatch.setattr(comparison, "_take_turn", take_noted_turn)
+    options = ["--device=cpu", "--rounds=1", "--no-check", f"--json={tmp_path}/r.json"]
+    monkeypatch.setattr(sys, "argv", ["benchmark", "recompute=half,all", "attach=0.6", *options])
+    report = {"workloads": []}
+    assert program.run_workload("tiny", program.parse_arguments(), report)
+    *_, baseline, ours = report["workloads"][0]["variants"]
+    assert (baseline["variant"], ours["rival"]) == ("none", "recompute=all")
+    assert turns[-3:] == ["none", "attach=0.6", "recompute=all"]
+    assert ours["time_over_rival"] > 0
 
 
 def test_rivals_run_first_and_each_attach_alone(load):

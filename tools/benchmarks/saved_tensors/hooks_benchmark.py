@@ -38,6 +38,11 @@ def empty_hooks() -> AbstractContextManager[object]:
     return torch.autograd.graph.saved_tensors_hooks(slice, operator.attrgetter("stop"))
 
 
+def copying_hooks() -> AbstractContextManager[object]:
+    """Two that copy it on its device, which is the least that a move out and back can cost."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.clone, torch.Tensor.clone)
+
+
 def step_seconds(x: torch.Tensor, count: int, hooks: Hooks) -> float:
     torch.get_device_module(x.device).synchronize()
     start = time.perf_counter()
@@ -72,9 +77,10 @@ def main() -> None:
         x = torch.ones(kib * 256, device=device, requires_grad=True)
         return added_microseconds(x, args.tensors, args.steps, hooks)
 
-    floor = measure(4, empty_hooks)
-    report["empty hooks"] = {"us_per_tensor": floor, "moved": 0}
-    print(f"{'empty hooks':24s} {floor:7.2f} us", flush=True)
+    for name, hooks in {"empty hooks": empty_hooks, "copying hooks": copying_hooks}.items():
+        floor = measure(4, hooks)
+        report[name] = {"us_per_tensor": floor, "moved": 0}
+        print(f"{name:24s} {floor:7.2f} us", flush=True)
     for name, (kib, share) in _CASES.items():
         if args.only not in name:
             continue
