@@ -42,6 +42,8 @@ class PoisoningAllocator final : public DeviceAllocator {
  private:
   struct Owner final : StorageOwner {
     ~Owner() override {
+      // A captured fill would never run, and would outlive its memory.
+      if (stream->IsCapturing().value_or(true)) return;
       stream->device().Fail(stream->Fill(block.data, kPoison, size));
     }
     Block block;
