@@ -302,6 +302,27 @@ def test_a_step_that_is_cut_short_is_whole_untouched_or_reported(device):
     assert reported > 10
 
 
+def test_a_load_that_is_cut_short_is_whole_untouched_or_reported(device):
+    job = Job(device, offload=True).train(2)
+    state = copy.deepcopy(job.optimizer.state_dict())
+    expected, reported = [tensor.clone() for tensor in job.tensors()], 0
+
+    def load():
+        job.optimizer.load_state_dict(state)
+
+    moments, _ = interrupts.run(load)
+    for moment in range(0, moments, moments // 150):
+        load()
+        interrupts.run(load, moment)
+        try:
+            assert_same_bits(job.tensors(), expected)
+        except ferry.Error:
+            reported += 1
+            with pytest.raises(ferry.Error, match="cut short"):
+                job.optimizer.step()
+    assert reported > 10
+
+
 def test_what_cannot_be_offloaded_is_refused_by_name(device):
     class Normalized(optim.SGD):
         def step(self):

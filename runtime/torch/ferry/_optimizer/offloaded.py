@@ -173,8 +173,14 @@ class OffloadedOptimizer:
                 "optimizer.step() first, or load the optimizer from a checkpoint"
             )
 
+    def _is_half_loaded(self) -> bool:
+        state = self._optimizer.state
+        return state is not self._guard and any(
+            isinstance(value, _Unmoved) for entry in state.values() for value in entry.values()
+        )
+
     def _check_whole(self) -> None:
-        if self._is_half_stepped:
+        if self._is_half_stepped or self._is_half_loaded():
             raise Error(
                 "the optimizer's last step or load was cut short, so only some of it has happened; "
                 "load the model and the optimizer from a checkpoint"
@@ -272,7 +278,7 @@ class OffloadedOptimizer:
                 self._early.update_part_of(param)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        if self._is_half_stepped:
+        if self._is_half_stepped or self._is_half_loaded():
             self._check_whole()
         with torch.enable_grad():
             loss = closure() if closure else None
