@@ -7,7 +7,8 @@ A step is some passes over 8,192 tokens each, and then fused AdamW with bf16 sta
   full         all of Llama-3-8B, 4 passes, on a card capped at 24 GB, by ferry.attach alone
   lora         rank-16 adapters on that model, 1 pass, capped at 12 GB, by ferry.attach alone
 
-The first two also run torchao's CPUOffloadOptimizer, if it is installed, and FSDP2's CPU offload.
+The first two also run FSDP2's CPU offload, and if they are installed torchao's CPUOffloadOptimizer
+and DeepSpeed's ZeRO-Offload.
 The last two compute the loss in checkpointed chunks, as trainers for small cards do. With --check,
 the weights after so many steps with deterministic kernels must be those of the resident run.
 """
@@ -21,6 +22,7 @@ import gc
 import importlib
 import importlib.util
 import json
+import os
 import statistics
 import sys
 import time
@@ -39,6 +41,7 @@ from torch.utils.checkpoint import checkpoint
 import ferry
 
 LOSS_CHUNKS = 8
+RIVALS = ("torchao", "fsdp2", "deepspeed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +56,8 @@ class Case:
 
 
 CASES = {
-    "clipped": Case(8, 256, 4, ("resident", "ferry", "torchao", "fsdp2"), clips=True),
-    "in_backward": Case(8, 256, 1, ("resident", "ferry", "torchao", "fsdp2")),
+    "clipped": Case(8, 256, 4, ("resident", "ferry", *RIVALS), clips=True),
+    "in_backward": Case(8, 256, 1, ("resident", "ferry", *RIVALS)),
     "full": Case(32, 128256, 4, ("attached", "ferry"), cap_bytes=24e9),
     "lora": Case(32, 128256, 1, ("checkpointing", "ferry"), cap_bytes=12e9, lora_rank=16),
 }
@@ -124,6 +127,7 @@ class Job:
         # torchao cannot clip, and so does less than the others.
         self.clips = case.clips and variant != "torchao"
         self.runtime = None
+        self.engine = _zero_offload(self.model, case) if variant == "deepspeed" else None
         if variant == "attached":
             ferry.attach(self.model)
         elif variant == "ferry" and case.cap_bytes:
@@ -135,6 +139,7 @@ class Job:
 
     def _attach_to_a_small_card(self) -> ferry.Runtime:
         """The model was made on the large card only because that is quick."""
+        _leave_group()  # In a distributed job, Ferry would stream only frozen weights.
         ferry.Runtime(device=self.device).move(self.model, "pinned")
         _cap(self.device, self.case.cap_bytes)
         handle = ferry.attach(self.model, self.optimizer)
@@ -147,15 +152,24 @@ class Job:
         start = time.perf_counter()
         for index in range(self.case.passes):
             first = (self.steps * self.case.passes + index) * self.length
-            self.model(self.tokens[first : first + self.length + 1]).backward()
-        if self.clips:
-            torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+            tokens = self.tokens[first : first + self.length + 1]
+            if self.engine is None:
+                self.model(tokens).backward()
+            else:
+                self.engine.backward(self.engine(tokens))
+                self.engine.step()
+        if self.engine is None:
+            self._update()
         self.steps += 1
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return (time.perf_counter() - start) * 1e3
+
+    def _update(self) -> None:
+        if self.clips:
+            torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def traffic(self) -> list[int]:
         transfer = self.runtime.stats()["transfer"] if self.runtime else None
@@ -167,11 +181,39 @@ class Job:
         return [[int(w[i::7].sum(dtype=torch.int64)) for i in range(7)] for w in words]
 
 
-def _shard(model: Model) -> None:
+def _start_one_rank() -> None:
     if not torch.distributed.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         store = torch.distributed.HashStore()  # type: ignore[attr-defined]
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+
+
+def _leave_group() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _zero_offload(model: Model, case: Case) -> Any:
+    _start_one_rank()
+    os.environ.setdefault("LOCAL_RANK", "0")
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": case.passes,
+        "gradient_clipping": float(case.clips),
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
+        "zero_optimization": {
+            "stage": 2,
+            "overlap_comm": True,
+            "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        },
+    }
+    deepspeed = importlib.import_module("deepspeed")
+    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+
+def _shard(model: Model) -> None:
+    _start_one_rank()
     for part in (*model.llama.model.layers, model):
         fsdp.fully_shard(part, offload_policy=fsdp.CPUOffloadPolicy(torch.cuda.is_available()))
 
@@ -193,8 +235,6 @@ def _noting_errors(row: Row, args: argparse.Namespace) -> Iterator[None]:
     except Exception as error:
         row.error = f"{type(error).__name__}: {error}"
         traceback.print_exc(limit=-3)
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
 
 
 def measure(case: Case, variant: str, args: argparse.Namespace) -> Row:
@@ -261,10 +301,12 @@ def main() -> None:
     determinism.prepare_cublas()
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", flush=True)
     report: dict[str, dict[str, Row]] = {}
-    for name in args.cases:
+    # DeepSpeed cannot join a second group, so the cases with rivals come first.
+    for name in filter(args.cases.__contains__, CASES):
         case, rows = CASES[name], report.setdefault(name, {})
         for variant in case.variants:
-            missing = variant == "torchao" and (args.tiny or not importlib.util.find_spec(variant))
+            is_extra = variant in ("torchao", "deepspeed")
+            missing = is_extra and (args.tiny or not importlib.util.find_spec(variant))
             if variant not in args.skip and not missing:
                 rows[variant] = measure(case, variant, args)
                 line = describe(rows[variant], rows.get(case.variants[0], Row()))
@@ -273,6 +315,7 @@ def main() -> None:
             check(case, rows["ferry"], args)
             print(f"{name:12s}same weights: {rows['ferry'].same_weights}", flush=True)
         args.json.write_text(json.dumps(report, default=dataclasses.asdict))
+    _leave_group()
     ours = [rows["ferry"] for rows in report.values() if "ferry" in rows]
     sys.exit(any(row.error or row.same_weights is False for row in ours))
 
