@@ -290,6 +290,7 @@ struct Saver::State {
 
   std::shared_ptr<Policy> policy;
   Host host = {};
+  bool rests = false;
   std::vector<WeakStorage> resident;  // In the order of their addresses.
 
   std::atomic<bool> has_recipes = false;
@@ -314,7 +315,13 @@ Saver::~Saver() = default;
 
 const std::shared_ptr<Policy>& Saver::policy() const { return state_->policy; }
 
-void Saver::Begin() { Pass::Open(shared_from_this()); }
+void Saver::Rest() { state_->rests = true; }
+
+bool Saver::rests() const { return state_->rests; }
+
+void Saver::Begin() {
+  if (!rests()) Pass::Open(shared_from_this());
+}
 
 void Saver::SetName(const std::string& name, bool starts_block) const {
   Pass* pass = Pass::Current();
@@ -331,6 +338,7 @@ FerryOwner Saver::Lend(const at::TensorBase& tensor) const {
 }
 
 Role Saver::RoleOf(const at::TensorBase& tensor) const {
+  if (rests()) return Role::kForeign;
   // Streamed weights and their views carry this key.
   if (tensor.key_set().has(c10::DispatchKey::DeferredInit)) {
     return Role::kResident;
@@ -356,9 +364,11 @@ Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
   const Policy& policy = *state_->policy;
   Saved saved(tensor);
   if (role == Role::kResident || role == Role::kForeign) {
-    (role == Role::kResident
-         ? FerrySavedTensorsCountResidentHit
-         : FerrySavedTensorsCountPassedThrough)(policy.get());
+    if (role == Role::kResident) {
+      FerrySavedTensorsCountResidentHit(policy.get());
+    } else if (!rests()) {
+      FerrySavedTensorsCountPassedThrough(policy.get());
+    }
     saved.held_ = Hold(tensor);
     return saved;
   }
@@ -386,6 +396,7 @@ Saved Saver::Pack(const at::TensorBase& tensor, Role role) {
 }
 
 std::string Saver::Finish(bool failed) {
+  if (rests()) return {};
   std::vector<OpenRecipe> recipes;
   {
     const std::lock_guard lock(state_->mutex);

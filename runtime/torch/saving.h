@@ -138,6 +138,12 @@ class Saver : public std::enable_shared_from_this<Saver> {
 
   const std::shared_ptr<Policy>& policy() const;
 
+  // From now on it holds every tensor as it is, and tells the policy nothing.
+  // It is for a pass that needs hooks only to match its compiled graphs. Call
+  // it before the first use.
+  void Rest();
+  bool rests() const;
+
   // Begins a forward pass on this thread, which Finish ends. Operations are
   // recorded only in between.
   void Begin();

@@ -29,11 +29,12 @@ bool HeldByPython(const c10::StorageImpl& storage) {
   return object != nullptr && Py_REFCNT(object) > 1;
 }
 
-// Null if the innermost hooks are not Ferry's, or are a recording's.
+// Null if the innermost hooks are not Ferry's, are a recording's or rest.
 std::shared_ptr<Saver> InnermostSaver() {
   const PackHook* state = ActiveHook();
-  return state != nullptr && state->recording == nullptr ? state->saver
-                                                         : nullptr;
+  const bool saves =
+      state != nullptr && state->recording == nullptr && !state->saver->rests();
+  return saves ? state->saver : nullptr;
 }
 
 // See Note [Checking recomputed tensors]. Backward then raises before the
@@ -235,6 +236,7 @@ void BindSavedTensors(py::module_& module) {
            [](const Saver& saver) {
              return std::ranges::count(entered, &saver, &Entered::saver) > 0;
            })
+      .def("rest", &Saver::Rest)
       .def("set_name", &Saver::SetName)
       .def("record", &Record);
   py::class_<PackHook>(module, "Recording")

@@ -20,6 +20,7 @@ from ferry._attach.hook import Hook
 from ferry._attach.names import Names
 from ferry._attach.placement import Placement
 from ferry._attach.room import Room
+from ferry._compile import scope as compile_scope
 from ferry._config import Config
 from ferry._optimizer.offloaded import OffloadedOptimizer
 from ferry._residency.streaming import WeightStreamer
@@ -87,6 +88,7 @@ class _Thread(threading.local):
 
     context: SavedTensors | None = None
     opener: object = None
+    is_managed = False
 
 
 class Attachment:
@@ -186,47 +188,68 @@ class Attachment:
             if self._to_place is not None:
                 self._follow_device(inputs)
             return
-        is_module = isinstance(opener, nn.Module)
         if thread.opener is None:
             has_room = self._prepare(inputs)
-            thread.opener = opener
-            # With no hooks, graphs would have to be compiled again.
-            may_rest = self._passes % _REFRESH_EVERY and not self._runtime._policy.runs_graphs()
-            if not (has_room and may_rest):
+            thread.opener, thread.is_managed = opener, False
+            if not has_room or self._passes % _REFRESH_EVERY == 0:
                 self._manage()
-        if is_module and thread.context is None and not self._room.suffices_for(opener, inputs):
-            self._manage()
-        if is_module and self._passes <= _NAMED_PASSES:
-            self._room.note_managed(opener, inputs)
+            elif self._runtime._policy.runs_graphs():
+                # With no hooks, graphs would have to be compiled again.
+                self._open(self._resting)
+        if isinstance(opener, nn.Module):
+            if not self._room.suffices_for(opener, inputs):
+                self._manage()
+            if self._passes <= _NAMED_PASSES:
+                self._room.note_managed(opener, inputs)
 
     def _manage(self) -> None:
         """Puts the rest of the open pass under the runtime."""
+        thread = self._thread
+        if thread.is_managed:
+            return
+        if thread.context is not None and compile_scope.current() is not None:
+            self._exit()
+        thread.is_managed = thread.context is None and self._open(self._context)
+
+    def _open(self, context: SavedTensors) -> bool:
         autograd: Any = torch._C._autograd
         # Under the program's own saved-tensor hooks, or torch.func, Ferry stands back.
-        if autograd._saved_tensors_hooks_is_enabled() and not (
+        if not autograd._saved_tensors_hooks_is_enabled() or (
             autograd._top_saved_tensors_default_hooks(False)
         ):
-            self._thread.context = self._context
-            self._thread.context.__enter__()
+            return False
+        self._thread.context = context
+        context.__enter__()
+        return True
 
-    def _leave(self, opener: object, *_: Any) -> None:
-        thread = self._thread
-        if thread.opener is not opener:
-            return
-        # Wherever Ctrl-C cuts this or `_manage` short, the next call finishes it.
-        context = thread.context
+    def _exit(self) -> None:
+        """Wherever Ctrl-C cuts this or `_open` short, the next call finishes it."""
+        context = self._thread.context
         try:
             if context is not None and context._saver.is_entered():
                 context.__exit__(*sys.exc_info())
         finally:
             if context is None or not context._saver.is_entered():
-                thread.opener, thread.context = None, None
+                self._thread.context = None
+
+    def _leave(self, opener: object, *_: Any) -> None:
+        thread = self._thread
+        if thread.opener is not opener:
+            return
+        try:
+            self._exit()
+        finally:
+            if thread.context is None:
+                thread.opener = None
+        self._room.end_pass()
 
     def _start(self, device: torch.device) -> None:
         runtime = Runtime(self._config, device)
         expands = device.type == "cuda" and self._is_limited and allocator.avoid_fragmentation()
         self._cache = allocator.Cache(device) if expands else None
         parts = runtime.saved_tensors(self._model), Room(runtime), graphs.Targets(runtime)
+        self._resting = runtime.saved_tensors()
+        self._resting._saver.rest()
         self._runtime, (self._context, self._room, self._targets) = runtime, parts
 
     def _place(self) -> None:
@@ -263,7 +286,7 @@ class Attachment:
             self._context = runtime.saved_tensors(self._model)
             runtime._policy.room()  # This settles the limit.
             stats = runtime.stats()
-            self._context._target = self._targets.update(self._model, stats)
+            self._context._target = self._resting._target = self._targets.update(self._model, stats)
             self._room.update(stats["saved_tensors"])
             if done >= _TIMED_PASS - 1:
                 self._placement.review(stats)
@@ -279,12 +302,11 @@ class Attachment:
         # A block that runs forward during backward is being checkpointed.
         if torch._C._current_graph_task_id() != -1:
             self._checkpoints |= starts_block and not is_replaying.get()
-        elif (context := self._thread.context) is not None:
+        elif self._thread.is_managed and (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
 
     def _begin_block(self, name: str, *_: Any) -> None:
-        thread = self._thread
-        if thread.opener is not None and thread.context is None and not self._room.remains():
+        if self._thread.opener is not None and not self._room.remains(name):
             self._manage()
         self._set_name(name, True)
 

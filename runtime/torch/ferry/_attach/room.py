@@ -1,11 +1,13 @@
-"""Decides when a step has so much room that it can run with no hooks at all."""
+"""Decides when a pass can run unmanaged, which costs no time."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch import nn
 
+from ferry._attach.repeats import Repeats, shapes
 from ferry._runtime import Runtime
 
 # A pass runs unmanaged while it is expected to take, and has taken, no more than this share of the
@@ -28,7 +30,8 @@ class Room:
         self._runtime = runtime
         self._need = self.limit = 0
         self._inputs: dict[object, int] = {}
-        self._start = 0
+        self._start, self._is_ample = 0, False
+        self._repeats = Repeats()
 
     def update(self, stats: dict[str, Any]) -> None:
         """`stats` are those of the saved tensors."""
@@ -36,25 +39,40 @@ class Room:
         measured = idle and stats["device_budget"] == "unlimited" and stats["planned_steps"] > 0
         self._need = stats["step_need_bytes"] if measured else 0
         self.limit = stats["memory_limit_bytes"]
+        self._repeats.update(stats)
 
     def note_managed(self, module: object, inputs: Any) -> None:
         elements = _elements(inputs)
         self._inputs[module] = min(self._inputs.get(module, elements), elements)
 
     def begin_pass(self, in_use: int) -> bool:
-        """Returns whether a pass like the measured ones has room to spare."""
+        """Returns whether a pass like the measured ones has room to spare, or is known to fit."""
         self._start = in_use
-        return 0 < self._need <= self._allowance()
+        self._is_ample = 0 < self._need <= self._allowance()
+        is_repeat = self._runtime._policy.runs_graphs() and self._repeats.begin(in_use)
+        return self._is_ample or is_repeat
 
-    def suffices_for(self, module: object, inputs: Any) -> bool:
+    def suffices_for(self, module: nn.Module, inputs: Any) -> bool:
         """Whether that holds for these inputs. Attention may grow with their square."""
-        if module not in self._inputs:
+        if self._repeats.is_open and self._repeats_at((module, module.training, shapes(inputs))):
+            return True
+        if not self._is_ample or module not in self._inputs:
             return False
         growth = max(_elements(inputs) / max(self._inputs[module], 1), 1)
-        return self._need * growth**2 <= self._allowance() and self.remains()
+        return self._need * growth**2 <= self._allowance() and self._is_still_ample()
 
-    def remains(self) -> bool:
-        return self._runtime._policy.in_use() - self._start <= self._allowance()
+    def remains(self, block: str) -> bool:
+        return (self._repeats.is_open and self._repeats_at(block)) or self._is_still_ample()
+
+    def end_pass(self) -> None:
+        if self._repeats.is_open:
+            self._repeats.end(self._runtime._policy.in_use())
+
+    def _repeats_at(self, place: object) -> bool:
+        return self._repeats.reach(place, self._runtime._policy.in_use())
+
+    def _is_still_ample(self) -> bool:
+        return self._is_ample and self._runtime._policy.in_use() - self._start <= self._allowance()
 
     def _allowance(self) -> float:
         return _SHARE * (self.limit - self._start)

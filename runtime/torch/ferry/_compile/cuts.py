@@ -25,6 +25,10 @@ _COMPRESSED = 0.7
 _CODEC_TRAFFIC = 3.6
 # The share of forward for which copies run unnoticed.
 _HIDDEN = 0.8
+# The host's time for each saved tensor, unless all stay and the pass runs unmanaged. To be sure of
+# that, a cut leaves some of its room.
+_MANAGING_SECONDS = 20e-6
+_SURE_SHARE = 0.95
 # What a GPU computes in the time that it takes to read a byte.
 _FLOPS_PER_BYTE = 200
 # With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.
@@ -85,6 +89,10 @@ class _Pricer:
         """How much of what forward makes can be saved at no cost."""
         return self._kept(cut) + self._carried - self._input
 
+    def staying_bytes(self, cut: Cut) -> float:
+        """How much of it can be saved with no move at all."""
+        return _SURE_SHARE * self._kept(cut) - self._input
+
     def price(self, cut: Cut) -> float:
         rates, saved, kept = self._rates, cut.saved_bytes + self._input, self._kept(cut)
         excess = max(cut.saved_bytes - self.free_bytes(cut), 0)
@@ -94,8 +102,10 @@ class _Pricer:
         late = excess - compressed * (1 - _COMPRESSED)
         # Moving more is no cure for these.
         impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
+        managed = len(cut.saved) * (cut.saved_bytes > self.staying_bytes(cut))
         return (
             costs.seconds(cut.backward.graph, rates)
+            + managed * _MANAGING_SECONDS
             + compressed * _CODEC_TRAFFIC / rates.memory
             + (2 * late + 20 * impossible) / rates.pcie
         )
@@ -156,7 +166,8 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
         return usual
     pricer = _Pricer(usual, target, repeats)
     free = pricer.free_bytes(usual) / usual.saved_bytes
-    if free >= 1:
+    staying = pricer.staying_bytes(usual) / usual.saved_bytes
+    if staying >= 1:
         return usual
     _keep_inputs_of_blocks(joint)
     candidates = [usual]
@@ -171,8 +182,9 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
         ):
             candidates.append(partition())
 
-    shares = (free * factor for factor in (1.7, 1 / _COMPRESSED, 1.2, 1, 0.7))
-    for budget in dict.fromkeys(min(max(share, _LEAST_BUDGET), 0.99) for share in shares):
+    factors = (1.7, 1 / _COMPRESSED, 1.2, 1, 0.7) if free < 1 else ()
+    shares = [*(free * factor for factor in factors), staying, 0.85 * staying]
+    for budget in sorted({min(max(s, _LEAST_BUDGET), 0.99) for s in shares}, reverse=True):
         # The partitioner often saves less than it may.
         if budget * usual.saved_bytes < candidates[-1].saved_bytes:
             try_budget(budget)

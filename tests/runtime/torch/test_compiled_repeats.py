@@ -1,0 +1,97 @@
+"""A compiled pass that is known to fit runs unmanaged, and any other does not."""
+
+import gc
+
+import pytest
+import torch
+from helpers import assert_same_bits, await_plan, saved_stats
+from mixed import interrupts
+from quick_compiler import QuickCompiler
+from test_compiled import MIB, ROWS, WIDTH, build, compile_blocks, compile_whole, gradients
+
+import ferry
+
+pytestmark = pytest.mark.no_sim
+# PyTorch's own cut saves about 12 MiB.
+TIGHT, AMPLE = 24 * MIB, 400 * MIB
+
+
+class Job:
+    def __init__(self, device, room, way=compile_blocks):
+        torch.compiler.reset()
+        gradients(build(device))  # A GPU's libraries take their workspaces.
+        self.compiler, self.inner = QuickCompiler(), build(device)
+        gc.collect()
+        self.limit = room + (torch.cuda.memory_allocated() if device.type == "cuda" else MIB)
+        self.rt = ferry.attach(self.inner, memory_limit=self.limit).runtime
+        self.model = way(self.inner, backend=self.compiler)
+        self.first = [gradient.cpu() for gradient in gradients(self.model)]
+        for _ in range(16):
+            gradients(self.model)
+            await_plan(self.rt)
+
+    def is_managed(self, rows=ROWS):
+        before = saved_stats(self.rt)["saves"]
+        gradients(self.model, rows)
+        return saved_stats(self.rt)["saves"] > before
+
+
+@pytest.fixture(autouse=True)
+def forget_graphs():
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("room", [TIGHT, AMPLE])
+@pytest.mark.parametrize("way", [compile_blocks, compile_whole])
+def test_a_pass_that_fits_runs_unmanaged_on_the_same_graphs(device, way, room):
+    job = Job(device, room, way)
+    assert not job.is_managed()
+    assert_same_bits([gradient.cpu() for gradient in gradients(job.model)], job.first)
+    assert len(job.compiler.saved_bytes) == 1
+    assert job.is_managed(8 * ROWS)
+
+
+def test_another_length_is_managed_and_keeps_the_limit(device):
+    job = Job(device, TIGHT)
+    assert job.is_managed(ROWS - 1)
+    assert not job.is_managed()
+    assert job.is_managed(2 * ROWS)
+    assert saved_stats(job.rt)["peak_device_bytes"] < TIGHT
+
+
+def test_a_pass_in_which_tensors_move_stays_managed(device):
+    job = Job(device, TIGHT)
+    job.inner.layers.extend([*job.inner.layers] * 5)
+    assert all(job.is_managed() for _ in range(20))
+
+
+def test_a_changed_input_still_raises(device):
+    job = Job(device, TIGHT)
+    x = torch.ones(ROWS, WIDTH, device=device, requires_grad=True).clone()
+    loss = job.model(x).sum()
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.gpu
+def test_a_pass_that_takes_more_than_before_is_managed_from_there(device):
+    job, held = Job(device, TIGHT), []
+    job.inner.layers[0].register_forward_hook(
+        lambda *_: held.append(torch.empty(8 * MIB, dtype=torch.uint8, device=device))
+    )
+    torch.cuda.reset_peak_memory_stats()
+    assert job.is_managed()
+    assert torch.cuda.max_memory_allocated() <= job.limit
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_leaves_no_hooks_behind(device):
+    job = Job(device, TIGHT)
+    x = torch.ones(ROWS, WIDTH, device=device, requires_grad=True)
+    moments, _ = interrupts.run(lambda: job.model(x))
+    for moment in [*range(0, 300, 7), *range(moments - 100, moments, 3)]:
+        interrupts.run(lambda: job.model(x), moment)
+        gradients(job.model)
+        assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
