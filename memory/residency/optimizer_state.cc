@@ -314,14 +314,16 @@ absl::StatusOr<std::unique_ptr<OptimizerState>> OptimizerState::Create(
     TransferEngine& engine, const Options& options) {
   const size_t expected = options.expected_bytes;
   const PinnedPool::Stats pool = engine.pinned_pool().stats();
-  if (expected >
-      std::min<size_t>(pool.limit_bytes - pool.live_bytes, kMaxBytes)) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the optimizer's state needs ", FormatBytes(expected),
-                     " of pinned memory, but ", FormatBytes(pool.live_bytes),
-                     " of pinned_pool.limit's ", FormatBytes(pool.limit_bytes),
-                     " are in use. By default that limit is this rank's share "
-                     "of three quarters of the host's memory"));
+  const size_t room =
+      std::min<size_t>(pool.limit_bytes - pool.live_bytes, kMaxBytes);
+  // A group that may be compressed has room for bytes that grow instead.
+  if (expected > room - room / 100) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the optimizer's state needs ", FormatBytes(expected),
+        " of pinned memory and 1% to spare, but ", FormatBytes(pool.live_bytes),
+        " of pinned_pool.limit's ", FormatBytes(pool.limit_bytes),
+        " are in use. By default that limit is this rank's share "
+        "of three quarters of the host's memory"));
   }
   const size_t budget = options.device_budget.value_or(
       std::min(expected / 5 * 2, kMaxDefaultBudget));

@@ -41,7 +41,7 @@ class OptimizerState {
       absl::FunctionRef<absl::Status(size_t group, const Tensor& state)>;
 
   // Fails with kResourceExhausted if the pinned pool could not take
-  // `expected_bytes`.
+  // `expected_bytes` with 1% to spare.
   static absl::StatusOr<std::unique_ptr<OptimizerState>> Create(
       TransferEngine& engine, const Options& options);
   ~OptimizerState();

@@ -223,6 +223,9 @@ TEST_P(OptimizerStateTest, MistakesAreNamedAndChangeNothing) {
   FERRY_EXPECT_ERROR(
       OptimizerState::Create(*MakeEngine(device(), small), {2 * kMiB}),
       kResourceExhausted, "needs 2.00 MiB of pinned memory");
+  FERRY_EXPECT_ERROR(
+      OptimizerState::Create(*MakeEngine(device(), small), {kMiB}),
+      kResourceExhausted, "to spare");
   const auto state = Make(kMiB, kKiB);
   const size_t group = ValueOrDie(state->Add(8));
   int calls = 0;
