@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
@@ -86,6 +86,9 @@ class Runtime:
         self._policy = _C.Policy(self._native, None)
         self._buffers = Buffers(self._native)
         self._streamers: weakref.WeakSet[WeightStreamer] = weakref.WeakSet()
+        # A scope has no effect on a pass that `attach` leaves unmanaged.
+        self._has_scopes = False
+        self._before_scope: Callable[[], Callable[[], None] | None] = lambda: None
 
     def __repr__(self) -> str:
         return f"<ferry.Runtime on {self._device}>"
@@ -123,6 +126,9 @@ class Runtime:
         Scopes nest. A placement other than "auto" overrides the rules: "keep" stays on the device,
         "offload" goes to the host, and "exclude" stays without counting against the budget.
         """
+        self._has_scopes = True
+        if manage := self._before_scope():
+            manage()
         return hooks.scope(self._policy, tag, placement)
 
     def staging(self, fields: Iterable[Field] = (), slots: int | None = None) -> Staging:

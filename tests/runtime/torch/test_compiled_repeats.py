@@ -1,5 +1,6 @@
 """A compiled pass that is known to fit runs unmanaged, and any other does not."""
 
+import contextlib
 import gc
 
 import pytest
@@ -23,7 +24,8 @@ class Job:
         self.compiler, self.inner = QuickCompiler(), build(device)
         gc.collect()
         self.limit = room + (torch.cuda.memory_allocated() if device.type == "cuda" else MIB)
-        self.rt = ferry.attach(self.inner, memory_limit=self.limit).runtime
+        self.handle = ferry.attach(self.inner, memory_limit=self.limit)
+        self.rt = self.handle.runtime
         self.model = way(self.inner, backend=self.compiler)
         self.first = [gradient.cpu() for gradient in gradients(self.model)]
         for _ in range(16):
@@ -43,13 +45,34 @@ def forget_graphs():
 
 
 @pytest.mark.parametrize("room", [TIGHT, AMPLE])
-@pytest.mark.parametrize("way", [compile_blocks, compile_whole])
-def test_a_pass_that_fits_runs_unmanaged_on_the_same_graphs(device, way, room):
-    job = Job(device, room, way)
+def test_a_pass_that_fits_runs_unmanaged_on_the_same_graphs(device, room):
+    job = Job(device, room)
     assert not job.is_managed()
     assert_same_bits([gradient.cpu() for gradient in gradients(job.model)], job.first)
     assert len(job.compiler.saved_bytes) == 1
     assert job.is_managed(8 * ROWS)
+
+
+@pytest.mark.parametrize("room", [TIGHT, AMPLE])
+def test_one_graph_is_always_managed(device, room):
+    assert Job(device, room, compile_whole).is_managed()
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("way", [compile_blocks, lambda model, **_: model])
+def test_a_scope_that_begins_in_mid_run_is_obeyed(device, way, inside):
+    job = Job(device, AMPLE, way)
+    assert not job.is_managed()
+    before = saved_stats(job.rt)["offloaded_bytes"]
+
+    @contextlib.contextmanager
+    def offloading():
+        step = job.handle.step if inside else contextlib.nullcontext
+        with step(), job.rt.scope("all", "offload"):
+            yield
+
+    gradients(job.model, context=offloading)
+    assert saved_stats(job.rt)["offloaded_bytes"] > before + 8 * MIB
 
 
 def test_another_length_is_managed_and_keeps_the_limit(device):

@@ -211,6 +211,10 @@ class Attachment:
             self._exit()
         thread.is_managed = thread.context is None and self._open(self._context)
 
+    def _manage_open_pass(self) -> None:
+        if self._thread.opener is not None:
+            self._manage()
+
     def _open(self, context: SavedTensors) -> bool:
         autograd: Any = torch._C._autograd
         # Under the program's own saved-tensor hooks, or torch.func, Ferry stands back.
@@ -248,6 +252,7 @@ class Attachment:
         expands = device.type == "cuda" and self._is_limited and allocator.avoid_fragmentation()
         self._cache = allocator.Cache(device) if expands else None
         parts = runtime.saved_tensors(self._model), Room(runtime), graphs.Targets(runtime)
+        runtime._before_scope = weakref.WeakMethod(self._manage_open_pass)
         self._resting = runtime.saved_tensors()
         self._resting._saver.rest()
         self._runtime, (self._context, self._room, self._targets) = runtime, parts

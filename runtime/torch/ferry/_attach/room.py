@@ -30,7 +30,8 @@ class Room:
         self._runtime = runtime
         self._need = self.limit = 0
         self._inputs: dict[object, int] = {}
-        self._start, self._is_ample = 0, False
+        self._start = 0
+        self._is_ample = self._saw_blocks = False
         self._repeats = Repeats()
 
     def update(self, stats: dict[str, Any]) -> None:
@@ -48,8 +49,12 @@ class Room:
     def begin_pass(self, in_use: int) -> bool:
         """Returns whether a pass like the measured ones has room to spare, or is known to fit."""
         self._start = in_use
-        self._is_ample = 0 < self._need <= self._allowance()
-        is_repeat = self._runtime._policy.runs_graphs() and self._repeats.begin(in_use)
+        runs_graphs = self._runtime._policy.runs_graphs()
+        # Inside one large graph, no hook could notice that a pass takes more than before.
+        may_rest = not self._runtime._has_scopes and (self._saw_blocks or not runs_graphs)
+        self._saw_blocks = False
+        self._is_ample = may_rest and 0 < self._need <= self._allowance()
+        is_repeat = may_rest and runs_graphs and self._repeats.begin(in_use)
         return self._is_ample or is_repeat
 
     def suffices_for(self, module: nn.Module, inputs: Any) -> bool:
@@ -62,6 +67,7 @@ class Room:
         return self._need * growth**2 <= self._allowance() and self._is_still_ample()
 
     def remains(self, block: str) -> bool:
+        self._saw_blocks = True
         return (self._repeats.is_open and self._repeats_at(block)) or self._is_still_ample()
 
     def end_pass(self) -> None:

@@ -102,10 +102,10 @@ class _Pricer:
         late = excess - compressed * (1 - _COMPRESSED)
         # Moving more is no cure for these.
         impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
-        managed = len(cut.saved) * (cut.saved_bytes > self.staying_bytes(cut))
+        rests = self._repeats >= 2 and cut.saved_bytes <= self.staying_bytes(cut)
         return (
             costs.seconds(cut.backward.graph, rates)
-            + managed * _MANAGING_SECONDS
+            + (0 if rests else len(cut.saved) * _MANAGING_SECONDS)
             + compressed * _CODEC_TRAFFIC / rates.memory
             + (2 * late + 20 * impossible) / rates.pcie
         )
@@ -166,7 +166,7 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
         return usual
     pricer = _Pricer(usual, target, repeats)
     free = pricer.free_bytes(usual) / usual.saved_bytes
-    staying = pricer.staying_bytes(usual) / usual.saved_bytes
+    staying = pricer.staying_bytes(usual) / usual.saved_bytes if repeats >= 2 else free
     if staying >= 1:
         return usual
     _keep_inputs_of_blocks(joint)
