@@ -173,7 +173,7 @@ class Attachment:
                 module.register_forward_hook(Hook(self._leave), always_call=True),
             ]
         for name, block in blocks.items():
-            self._hooks.append(block.register_forward_pre_hook(Hook(self._begin_block, name)))
+            self._hooks.append(block.register_forward_pre_hook(Hook(self._enter_block, name)))
         # What follows the last block of a list is a block of its own.
         for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
             hook = Hook(self._begin_block, parent.rpartition(".")[0])
@@ -291,8 +291,11 @@ class Attachment:
             self._context = runtime.saved_tensors(self._model)
             runtime._policy.room()  # This settles the limit.
             stats = runtime.stats()
-            self._context._target = self._resting._target = self._targets.update(self._model, stats)
+            target = self._targets.update(self._model, stats)
             self._room.update(stats["saved_tensors"])
+            if runtime._policy.runs_graphs() and target != self._resting._target:
+                self._room.forget()
+            self._context._target = self._resting._target = target
             if done >= _TIMED_PASS - 1:
                 self._placement.review(stats)
         if self._passes > _NAMED_PASSES:
@@ -309,6 +312,11 @@ class Attachment:
             self._checkpoints |= starts_block and not is_replaying.get()
         elif self._thread.is_managed and (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
+
+    def _enter_block(self, name: str, _: nn.Module, arguments: Any) -> None:
+        if self._passes == 1 and self._thread.opener is not None:
+            self._targets.note_block(arguments)
+        self._begin_block(name)
 
     def _begin_block(self, name: str, *_: Any) -> None:
         if self._thread.opener is not None and not self._room.remains(name):

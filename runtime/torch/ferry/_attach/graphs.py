@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ferry import _tree
 from ferry._attach import structure
 from ferry._compile.scope import Target, Working, coarsely
 from ferry._runtime import Runtime
@@ -24,13 +25,22 @@ class Targets:
     """Decides what compiled graphs are cut for.
 
     The first guess is all that the limit leaves. It is revised if optimizer state or gradients
-    come to take a good part of that, or if working tensors such as logits turn out to.
+    come to take a good part of that, or if working tensors such as logits turn out to. Blocks
+    share it by their weights at first, and by their inputs once those have turned out to differ.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._target: Target | None = None
-        self._recuts = self._in_use_at_cut = self._most_in_use = 0
+        self._recuts = self._in_use_at_cut = self._most_in_use = self._stem = 0
+        self._block_inputs: list[int] = []
+
+    def note_block(self, arguments: Any) -> None:
+        """For each block of the first pass."""
+        if not self._block_inputs:
+            self._stem = self._runtime._policy.counts()[3]
+        sizes = (structure.size_of([tensor]) for tensor in _tree.tensors(arguments))
+        self._block_inputs.append(max(sizes, default=0))
 
     def begin_pass(self, in_use: int) -> None:
         self._most_in_use = max(self._most_in_use, in_use)
@@ -43,14 +53,18 @@ class Targets:
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
             return None
+        sizes = self._block_inputs
+        is_uneven = max(sizes, default=0) > 2 * min(sizes, default=0) > 0
         if self._target is not None and policy.runs_graphs():
             before = self._target.room
             is_tighter = (
                 self._most_in_use - self._in_use_at_cut > _GROWTH_TO_RECUT * before
                 or room < _SHARE_TO_RECUT * before
             )
-            must_move = saved["peak_live_bytes"] > room and room < before
-            if not (is_measured and is_tighter and must_move) or self._recuts == _MAX_RECUTS:
+            live = saved["peak_live_bytes"]
+            must_move = is_tighter and room < min(before, live)
+            is_unfair = is_uneven and not self._target.block_inputs and live > room / 8
+            if not (is_measured and (must_move or is_unfair)) or self._recuts == _MAX_RECUTS:
                 return self._target
             self._recuts += 1
         self._in_use_at_cut = self._most_in_use
@@ -60,7 +74,13 @@ class Targets:
         blocks = [block for _, block in structure.blocks(model)]
         weights = sum(structure.size_of(block.parameters()) for block in blocks)
         self._target = Target(
-            coarsely(room), working, coarsely(pinned), compresses, len(blocks), weights
+            coarsely(room),
+            working,
+            coarsely(pinned),
+            compresses,
+            len(blocks),
+            weights,
+            *((coarsely(sum(sizes)), coarsely(self._stem)) if is_uneven else ()),
         )
         return self._target
 

@@ -24,7 +24,7 @@ def _before_compiling(_: object) -> None:
 def _watch_compiler() -> None:
     """`torch.compiler.reset()` drops the compiler's callbacks."""
     if "torch._dynamo" in sys.modules:
-        handler = torch._dynamo.callback_handler
+        handler = torch._dynamo.callback.callback_handler
         if _before_compiling not in handler.start_callbacks:
             handler.register_start_callback(_before_compiling)
 

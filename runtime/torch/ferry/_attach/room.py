@@ -42,6 +42,10 @@ class Room:
         self.limit = stats["memory_limit_bytes"]
         self._repeats.update(stats)
 
+    def forget(self) -> None:
+        """The next passes run other graphs than the measured ones."""
+        self._need, self._repeats = 0, Repeats()
+
     def note_managed(self, module: object, inputs: Any) -> None:
         elements = _elements(inputs)
         self._inputs[module] = min(self._inputs.get(module, elements), elements)

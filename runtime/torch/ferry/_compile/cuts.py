@@ -83,7 +83,9 @@ class _Pricer:
     def _kept(self, cut: Cut) -> float:
         extra = cut.working_bytes - self._usual.working_bytes
         working = {"all": cut.working_bytes, "extra": extra, "none": 0}[self._target.working]
-        return (self._target.room - working) / self._repeats
+        target = self._target
+        share = (target.room - working - target.block_inputs - target.stem) / self._repeats
+        return share + (self._input if target.block_inputs else 0)
 
     def free_bytes(self, cut: Cut) -> float:
         """How much of what forward makes can be saved at no cost."""

@@ -47,7 +47,8 @@ class Partitioner(CustomPartitionerFn):
         target = active.target if active else None
         inputs = gm.graph.find_nodes(op="placeholder")
         weights = [inputs[i] for i in keywords.get("static_lifetime_input_indices") or ()]
-        repeats = target.repeats(costs.size_of(weights)) if target else 1
+        others = [node for node in inputs if node not in weights]
+        repeats = target.repeats(costs.size_of(weights), _activation_bytes(others)) if target else 1
         # The memory of Inductor's CUDA graphs cannot leave, so recompute has to do it all.
         if target is not None and config.triton.cudagraphs:
             target = dataclasses.replace(target, pinned=0, compresses=False)
@@ -69,6 +70,13 @@ class Partitioner(CustomPartitionerFn):
         if own is None or active is None:
             return own
         return own, get_hash_for_files(_SOURCES), repr(active.target), active.room()
+
+
+def _activation_bytes(placeholders: list[torch.fx.Node]) -> float:
+    """The mean of the two largest, which for a block are its input and its output's gradient."""
+    from ferry._compile import costs
+
+    return sum(sorted(costs.size_of([node]) for node in placeholders)[-2:]) / 2
 
 
 def _is_too_large(cut: Cut, active: scope.Scope, repeats: float) -> bool:

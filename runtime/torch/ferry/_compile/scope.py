@@ -36,6 +36,8 @@ class Target:
         pinned: The limit on pinned memory.
         blocks: How many the model has, such as a transformer's layers.
         block_weights: The bytes of all their parameters.
+        block_inputs: The bytes of all their inputs if those differ in size, and otherwise 0.
+        stem: Then also what is saved before the first block.
     """
 
     room: int
@@ -44,9 +46,13 @@ class Target:
     compresses: bool
     blocks: int
     block_weights: int
+    block_inputs: int = 0
+    stem: int = 0
 
-    def repeats(self, weights: int) -> float:
-        """How many graphs share the room, judging by one that has so many bytes of weights."""
+    def repeats(self, weights: int, activations: float) -> float:
+        """How many graphs share the room, judging by the bytes of one's weights and input."""
+        if self.block_inputs:
+            return max(self.block_inputs / max(activations, 1), 1)
         return max(min(self.block_weights / max(weights, 1), self.blocks), 1)
 
 
