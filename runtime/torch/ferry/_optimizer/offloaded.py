@@ -173,18 +173,19 @@ class OffloadedOptimizer:
                 "optimizer.step() first, or load the optimizer from a checkpoint"
             )
 
-    def _is_half_loaded(self) -> bool:
+    def _check_not_cut_short(self) -> None:
         state = self._optimizer.state
-        return state is not self._guard and any(
+        is_half_loaded = state is not self._guard and any(
             isinstance(value, _Unmoved) for entry in state.values() for value in entry.values()
         )
-
-    def _check_whole(self) -> None:
-        if self._is_half_stepped or self._is_half_loaded():
+        if self._is_half_stepped or is_half_loaded:
             raise Error(
                 "the optimizer's last step or load was cut short, so only some of it has happened; "
                 "load the model and the optimizer from a checkpoint"
             )
+
+    def _check_whole(self) -> None:
+        self._check_not_cut_short()
         self._check_not_early()
 
     def _blocks(self) -> _Blocks:
@@ -278,8 +279,7 @@ class OffloadedOptimizer:
                 self._early.update_part_of(param)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        if self._is_half_stepped or self._is_half_loaded():
-            self._check_whole()
+        self._check_not_cut_short()
         with torch.enable_grad():
             loss = closure() if closure else None
         with self._lock:
