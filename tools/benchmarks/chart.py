@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import specs
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -44,11 +45,9 @@ _Curves = dict[str, list[tuple[float, float]]]
 def _curves(workload: dict[str, Any], compiled: bool) -> _Curves:
     curves: _Curves = {}
     for row in workload["variants"]:
-        parts = set(row["family"].split("+"))
-        # The last two have baselines of their own.
-        if row["error"] or parts & {"none", "varying", "graph"}:
-            continue
-        if bool(parts & {"compile", "whole"}) != compiled:
+        (spec,) = specs.parse(row["variant"])
+        is_against_eager = spec != spec.baseline and not spec.baseline.options
+        if row["error"] or not is_against_eager or spec.is_compiled != compiled:
             continue
         saved = row["saved"]
         if saved is None:
