@@ -81,6 +81,13 @@ def test_the_rival_is_the_fastest_that_saves_as_much(load, saved, target, rival)
     assert (chosen and chosen.variant) == rival
 
 
+def test_the_time_over_the_rival_is_the_median_ratio_of_their_turns(load):
+    row = load("measurements").Measurement
+    ours = row("attach", "attach", step_ms=[3, 10, 8])
+    ours.relate_to_rival(row("all", "all", step_ms=[4, 5, 16]))
+    assert (ours.rival, ours.time_over_rival) == ("all", 0.75)
+
+
 def test_the_rival_runs_again_in_turns_with_ferry(load, monkeypatch, tmp_path):
     program, comparison = load("saved_tensors_benchmark"), load("comparison").Comparison
     savings = {"none": 0, "recompute=half": 0.4, "recompute=all": 0.8, "attach=0.6": 0.6}
