@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,16 +34,10 @@ class _Trail:
     marks: list[tuple[object, int]] = dataclasses.field(default_factory=list)
     passes: int = 1
 
-    def has_mark(self, index: int, place: object, added: int) -> bool:
-        return (
-            index < len(self.marks)
-            and self.marks[index][0] == place
-            and abs(self.marks[index][1] - added) <= _SLACK_BYTES
-        )
-
     def is_like(self, other: _Trail) -> bool:
         return len(self.marks) == len(other.marks) and all(
-            self.has_mark(index, *mark) for index, mark in enumerate(other.marks)
+            place == its_place and abs(added - its_added) <= _SLACK_BYTES
+            for (place, added), (its_place, its_added) in zip(self.marks, other.marks, strict=True)
         )
 
 
@@ -54,8 +49,8 @@ class _Pass(threading.local):
 class Repeats:
     """Two passes must agree before they count, since memory may depend on the data."""
 
-    def __init__(self) -> None:
-        self._pass = _Pass()
+    def __init__(self, in_use: Callable[[], int]) -> None:
+        self._in_use, self._pass = in_use, _Pass()
         self._known: _Trail | None = None
         self._latest: _Trail | None = None
         self._troubles: object = None
@@ -83,21 +78,26 @@ class Repeats:
         self._pass.trail, self._pass.followed = _Trail(in_use), known if follows else None
         return follows
 
-    def reach(self, place: object, in_use: int) -> bool:
+    def reach(self, place: object) -> bool:
         trail, followed = self._pass.trail, self._pass.followed
         if trail is None:
             return False
-        index, added = len(trail.marks), in_use - trail.start
+        index, added = len(trail.marks), self._in_use() - trail.start
         trail.marks.append((place, added))
-        if followed is not None and not followed.has_mark(index, place, added):
-            self._pass.followed = None
-            # Other inputs show at once. A later surprise leaves tensors that cannot move.
-            if index > 0:
-                self._known = None
-        return self._pass.followed is not None
+        if followed is None:
+            return False
+        # Its last place is None, so a pass differs before it can run past the end.
+        its_place, its_added = followed.marks[index]
+        if place == its_place and abs(added - its_added) <= _SLACK_BYTES:
+            return True
+        self._pass.followed = None
+        # Other inputs show at once. A later surprise leaves tensors that cannot move.
+        if index > 0:
+            self._known = None
+        return False
 
-    def end(self, in_use: int) -> None:
-        is_repeat = self.reach(None, in_use)
+    def end(self) -> None:
+        is_repeat = self.reach(None)
         trail, latest, self._pass.trail = self._pass.trail, self._latest, None
         if trail is None or is_repeat:
             return

@@ -32,7 +32,7 @@ class Room:
         self._inputs: dict[object, int] = {}
         self._start = 0
         self._is_ample = self._saw_blocks = False
-        self._repeats = Repeats()
+        self._repeats = Repeats(runtime._policy.in_use)
 
     def update(self, stats: dict[str, Any]) -> None:
         """`stats` are those of the saved tensors."""
@@ -44,7 +44,7 @@ class Room:
 
     def forget(self) -> None:
         """The next passes run other graphs than the measured ones."""
-        self._need, self._repeats = 0, Repeats()
+        self._need, self._repeats = 0, Repeats(self._runtime._policy.in_use)
 
     def note_managed(self, module: object, inputs: Any) -> None:
         elements = _elements(inputs)
@@ -63,7 +63,7 @@ class Room:
 
     def suffices_for(self, module: nn.Module, inputs: Any) -> bool:
         """Whether that holds for these inputs. Attention may grow with their square."""
-        if self._repeats.is_open and self._repeats_at((module, module.training, shapes(inputs))):
+        if self._repeats.is_open and self._repeats.reach((module, module.training, shapes(inputs))):
             return True
         if not self._is_ample or module not in self._inputs:
             return False
@@ -72,14 +72,10 @@ class Room:
 
     def remains(self, block: str) -> bool:
         self._saw_blocks = True
-        return (self._repeats.is_open and self._repeats_at(block)) or self._is_still_ample()
+        return self._repeats.reach(block) or self._is_still_ample()
 
     def end_pass(self) -> None:
-        if self._repeats.is_open:
-            self._repeats.end(self._runtime._policy.in_use())
-
-    def _repeats_at(self, place: object) -> bool:
-        return self._repeats.reach(place, self._runtime._policy.in_use())
+        self._repeats.end()
 
     def _is_still_ample(self) -> bool:
         return self._is_ample and self._runtime._policy.in_use() - self._start <= self._allowance()
