@@ -101,23 +101,25 @@ class Comparison:
         own = list(results)
         for spec in own:
             start(spec)
-        # A host's speed drifts by more than the variants differ, so the rival runs again here.
-        for spec in own:
-            rival = self._rival_of(spec, results[spec])
-            if rival is not None and rival not in results:
-                results[rival] = Measurement(str(rival), rival.family)
-                start(rival)
         for number in range(self.turns):
             # A card at its power limit runs faster after a rest, so the order alternates.
             for variant, result in working()[:: -1 if number % 2 else 1]:
                 with result.noting_failure(), variant.applied():
                     self._take_turn(variant, result, number)
-        for variant, result in working():
-            if variant.spec not in own:
-                continue
+        timed = working()
+        for variant, result in timed:
             with result.noting_failure():
                 result.relate_time(results[variant.spec.baseline])
                 self._read_ferry(variant, result)
+        self._rivals |= {s: results[s] for s in own if not s.is_ferry and s not in self._rivals}
+        for variant, result in timed:
+            rival = self._rival_of(variant.spec, result)
+            if rival is not None and rival not in results:
+                results[rival] = Measurement(str(rival), rival.family)
+                start(rival)
+            with result.noting_failure():
+                if rival is not None and results[rival].error is None:
+                    self._race(variant, made[rival], result)
                 # Fused kernels round differently from eager ones.
                 if self.args.check and not variant.spec.is_compiled:
                     self._check_gradients(variant, made[variant.spec.baseline], result)
@@ -130,11 +132,6 @@ class Comparison:
                     with contextlib.suppress(Exception):
                         self._read_ferry(variant, results[spec])
                 variant.close()
-        self._rivals |= {s: results[s] for s in own if not s.is_ferry and s not in self._rivals}
-        for spec in own:
-            rival = self._rival_of(spec, results[spec])
-            if rival in results and not (results[spec].error or results[rival].error):
-                results[spec].relate_to_rival(results[rival])
         return [results[spec] for spec in own]
 
     def _rival_of(self, spec: Spec, result: Measurement) -> Spec | None:
@@ -251,6 +248,19 @@ class Comparison:
             result.step_ms.append(step_ms)
             result.host_ms.append(host_ms)
         result.timed_recomputed_bytes += _count(variant, "recomputed_bytes") - recomputed
+
+    def _race(self, variant: Variant, rival: Variant, result: Measurement) -> None:
+        """A host's speed drifts by more than the two differ, so they alternate step by step."""
+
+        def step(runner: Variant, number: int) -> float:
+            if self.on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            with runner.applied():
+                return self._step(runner, 1 + number % usual)[0]
+
+        usual = self.turns * self.steps_per_turn
+        pairs = [(step(variant, n), step(rival, n)) for n in range(1 + (self.args.pairs or usual))]
+        result.relate_to_rival(str(rival.spec), pairs[1:])
 
     def _read_ferry(self, variant: Variant, result: Measurement) -> None:
         if variant.runtime is None:

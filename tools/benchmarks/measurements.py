@@ -13,6 +13,13 @@ from typing import Any
 RIVAL_SHORTFALL = 0.03
 
 
+def _ratio(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
+    """The median ratio of times that were taken side by side, and its standard error."""
+    ratios = [own / its for own, its in pairs]
+    spread = statistics.stdev(ratios) if len(ratios) > 1 else 0
+    return statistics.median(ratios), 1.25 * spread / len(ratios) ** 0.5
+
+
 @dataclasses.dataclass
 class Measurement:
     """One variant's figures, as they go into the JSON."""
@@ -43,6 +50,7 @@ class Measurement:
     rival: str | None = None
     time_over_rival: float | None = None
     rival_error: float = 0.0
+    rival_pairs_ms: list[tuple[float, float]] = dataclasses.field(default_factory=list)
     gradients_equal: bool | None = None
     # What Ferry recomputed in the measured steps, and in those whose gradients were compared.
     timed_recomputed_bytes: int = 0
@@ -61,14 +69,8 @@ class Measurement:
             self.error = f"{type(error).__name__}: {error}"
             traceback.print_exc(limit=-3)
 
-    def _over(self, other: Measurement) -> tuple[float, float]:
-        """The median ratio of their times in the same turns, and its standard error."""
-        ratios = [own / its for own, its in zip(self.step_ms, other.step_ms, strict=True)]
-        spread = statistics.stdev(ratios) if len(ratios) > 1 else 0
-        return statistics.median(ratios), 1.25 * spread / len(ratios) ** 0.5
-
     def relate_time(self, base: Measurement) -> None:
-        self.time, self.time_error = self._over(base)
+        self.time, self.time_error = _ratio(zip(self.step_ms, base.step_ms, strict=True))
 
     def relate_memory(self, base: Measurement, activation_bytes: int) -> None:
         if base.peak_allocated_bytes:
@@ -89,9 +91,9 @@ class Measurement:
         ]
         return min(candidates, key=lambda rival: rival.time or 0, default=None)
 
-    def relate_to_rival(self, rival: Measurement) -> None:
-        self.rival = rival.variant
-        self.time_over_rival, self.rival_error = self._over(rival)
+    def relate_to_rival(self, rival: str, pairs: list[tuple[float, float]]) -> None:
+        self.rival, self.rival_pairs_ms = rival, pairs
+        self.time_over_rival, self.rival_error = _ratio(pairs)
 
     def describe(self) -> str:
         parts = [f"  {self.variant:32s}"]

@@ -71,6 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--rounds", type=int, help="turns of each variant (default: 4); more on G and ViT")
     add("--steps-per-turn", type=int, help="measured steps in a turn (default: by workload)")
+    add("--pairs", type=int, help="steps in alternation with the rival (default: as in all turns)")
     add(
         "--warmup",
         type=int,
@@ -119,7 +120,13 @@ def parse_arguments() -> argparse.Namespace:
         args.rounds = 2 if args.quick else 4
     if args.steps_per_turn is None and args.quick:
         args.steps_per_turn = 2
-    for flag, least in {"rounds": 1, "steps-per-turn": 1, "group": 1, "warmup": 2}.items():
+    for flag, least in {
+        "rounds": 1,
+        "steps-per-turn": 1,
+        "pairs": 1,
+        "group": 1,
+        "warmup": 2,
+    }.items():
         value = getattr(args, flag.replace("-", "_"))
         if value is not None and value < least:
             parser.error(f"--{flag} is at least {least}")

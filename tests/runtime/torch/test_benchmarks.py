@@ -81,35 +81,35 @@ def test_the_rival_is_the_fastest_that_saves_as_much(load, saved, target, rival)
     assert (chosen and chosen.variant) == rival
 
 
-def test_the_time_over_the_rival_is_the_median_ratio_of_their_turns(load):
-    row = load("measurements").Measurement
-    ours = row("attach", "attach", step_ms=[3, 10, 8])
-    ours.relate_to_rival(row("all", "all", step_ms=[4, 5, 16]))
+def test_the_time_over_the_rival_is_the_median_ratio_of_their_steps(load):
+    ours = load("measurements").Measurement("attach", "attach")
+    ours.relate_to_rival("all", [(3, 4), (10, 5), (8, 16)])
     assert (ours.rival, ours.time_over_rival) == ("all", 0.75)
 
 
-def test_the_rival_runs_again_in_turns_with_ferry(load, monkeypatch, tmp_path):
+def test_the_rival_runs_again_in_alternation_with_ferry(load, monkeypatch, tmp_path):
     program, comparison = load("saved_tensors_benchmark"), load("comparison").Comparison
     savings = {"none": 0, "recompute=half": 0.4, "recompute=all": 0.8, "attach=0.6": 0.6}
-    warm_up, take_turn, turns = comparison._warm_up, comparison._take_turn, []
+    warm_up, step, steps = comparison._warm_up, comparison._step, []
 
     def warm_up_with_a_peak(self, variant, result):
         warm_up(self, variant, result)
         result.peak_allocated_bytes = (2 - savings[result.variant]) * self.activation_bytes
 
-    def take_noted_turn(self, variant, result, turn):
-        take_turn(self, variant, result, turn)
-        turns.append(result.variant)
+    def noted_step(self, variant, number):
+        steps.append(str(variant.spec))
+        return step(self, variant, number)
 
     monkeypatch.setattr(comparison, "_warm_up", warm_up_with_a_peak)
-    monkeypatch.setattr(comparison, "_take_turn", take_noted_turn)
-    options = ["--device=cpu", "--rounds=1", "--no-check", f"--json={tmp_path}/r.json"]
+    monkeypatch.setattr(comparison, "_step", noted_step)
+    options = ["--device=cpu", "--pairs=3", "--no-check", f"--json={tmp_path}/r.json"]
     monkeypatch.setattr(sys, "argv", ["benchmark", "recompute=half,all", "attach=0.6", *options])
     report = {"workloads": []}
     assert program.run_workload("tiny", program.parse_arguments(), report)
     *_, baseline, ours = report["workloads"][0]["variants"]
     assert (baseline["variant"], ours["rival"]) == ("none", "recompute=all")
-    assert turns[-3:] == ["none", "attach=0.6", "recompute=all"]
+    assert steps[-6:] == ["attach=0.6", "recompute=all"] * 3
+    assert len(ours["rival_pairs_ms"]) == 3
     assert ours["time_over_rival"] > 0
 
 
