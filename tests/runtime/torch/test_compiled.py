@@ -343,6 +343,24 @@ def test_blocks_that_differ_in_size_share_the_room_by_it(device):
     assert 2 * large_again < saved_stats(rt)["peak_live_bytes"] < 6 * MIB
 
 
+class Shortcut(Block):
+    def __init__(self):
+        super().__init__()
+        self.side = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
+
+    def forward(self, x):
+        return super().forward(x) + self.side(x)
+
+
+def test_with_no_room_a_block_keeps_only_its_input(device):
+    compiler = QuickCompiler()
+    model = build(device, lambda: nn.Sequential(*(Shortcut() for _ in range(LAYERS))))
+    attach(compile_blocks(model, backend=compiler), 0)
+    gradients(model)
+    weights = sum(weight.nbytes for weight in model[0].parameters())
+    assert compiler.saved_bytes[0] <= 4 * ROWS * WIDTH + weights
+
+
 class GroupedAttention(nn.Module):
     def __init__(self):
         super().__init__()

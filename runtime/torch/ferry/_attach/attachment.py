@@ -176,7 +176,7 @@ class Attachment:
             self._hooks.append(block.register_forward_pre_hook(Hook(self._enter_block, name)))
         # What follows the last block of a list is a block of its own.
         for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
-            hook = Hook(self._begin_block, parent.rpartition(".")[0])
+            hook = Hook(self._leave_blocks, parent.rpartition(".")[0])
             self._hooks.append(blocks[last].register_forward_hook(hook))
 
     def _enter(self, opener: object, *inputs: Any) -> None:
@@ -246,6 +246,8 @@ class Attachment:
             if thread.context is None:
                 thread.opener = None
         self._room.end_pass()
+        if self._passes == 1:
+            self._targets.note_end()
 
     def _start(self, device: torch.device) -> None:
         runtime = Runtime(self._config, device)
@@ -318,10 +320,17 @@ class Attachment:
             self._targets.note_block(arguments)
         self._begin_block(name)
 
-    def _begin_block(self, name: str, *_: Any) -> None:
-        if self._thread.opener is not None and not self._room.remains(name):
+    def _leave_blocks(self, name: str, *_: Any) -> None:
+        if self._passes == 1 and self._thread.opener is not None:
+            self._targets.note_last_block()
+        self._begin_block(name)
+
+    def _begin_block(self, name: str) -> None:
+        thread = self._thread
+        if thread.opener is not None and not self._room.remains(name):
             self._manage()
-        self._set_name(name, True)
+        if thread.is_managed or thread.opener is None:
+            self._set_name(name, True)
 
     def _advise_against_checkpointing(self) -> None:
         self._advised = True

@@ -19,6 +19,8 @@ from ferry._runtime import Runtime
 _MAX_RECUTS = 3
 _GROWTH_TO_RECUT = 0.2
 _SHARE_TO_RECUT = 0.4
+# Blocks that save so little more than fits are cut once more, so that they can run unmanaged.
+_NEAR_MISS = 1.15
 
 
 class Targets:
@@ -32,15 +34,23 @@ class Targets:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._target: Target | None = None
-        self._recuts = self._in_use_at_cut = self._most_in_use = self._stem = 0
+        self._recuts = self._in_use_at_cut = self._most_in_use = 0
+        self._outside = self._after_blocks = 0
         self._block_inputs: list[int] = []
 
     def note_block(self, arguments: Any) -> None:
-        """For each block of the first pass."""
+        """This and the next two are for the first pass."""
         if not self._block_inputs:
-            self._stem = self._runtime._policy.counts()[3]
+            self._outside = self._saved_bytes()
         sizes = (structure.size_of([tensor]) for tensor in _tree.tensors(arguments))
         self._block_inputs.append(max(sizes, default=0))
+
+    def note_last_block(self) -> None:
+        self._after_blocks = self._saved_bytes()
+
+    def note_end(self) -> None:
+        if self._after_blocks:
+            self._outside += max(self._saved_bytes() - self._after_blocks, 0)
 
     def begin_pass(self, in_use: int) -> None:
         self._most_in_use = max(self._most_in_use, in_use)
@@ -64,7 +74,9 @@ class Targets:
             live = saved["peak_live_bytes"]
             must_move = is_tighter and room < min(before, live)
             is_unfair = is_uneven and not self._target.block_inputs and live > room / 8
-            if not (is_measured and (must_move or is_unfair)) or self._recuts == _MAX_RECUTS:
+            is_guess = bool(sizes) and self._target.working == "all"
+            is_wanted = must_move or is_unfair or (is_guess and room < live < _NEAR_MISS * room)
+            if not (is_measured and is_wanted) or self._recuts == _MAX_RECUTS:
                 return self._target
             self._recuts += 1
         self._in_use_at_cut = self._most_in_use
@@ -79,10 +91,15 @@ class Targets:
             coarsely(pinned),
             compresses,
             len(blocks),
+            tuple(sorted({type(block).__name__ for block in blocks})),
             weights,
-            *((coarsely(sum(sizes)), coarsely(self._stem)) if is_uneven else ()),
+            coarsely(sum(sizes)) if is_uneven else 0,
+            coarsely(self._outside),
         )
         return self._target
+
+    def _saved_bytes(self) -> int:
+        return self._runtime._policy.counts()[3]
 
 
 @functools.cache

@@ -99,6 +99,14 @@ def flops(node: Node) -> int:
     return halves * (5 if is_backward else 2) * math.prod(query) * key[-2]
 
 
+def reduces_rows(node: Node) -> bool:
+    """Whether it is a statistic such as a layer norm's, which its user's kernel gets for free."""
+    if node.target not in (torch.ops.aten.var_mean.correction, torch.ops.aten.mean.dim):
+        return False
+    dimensions = node.args[1] if len(node.args) > 1 else None
+    return dimensions in ([-1], [len(_shape(node.args[0])) - 1])
+
+
 def _materialized(graph: Graph) -> dict[StorageWeakRef, int]:
     """The operands and results of what is not fused, other than the graph's inputs."""
     unfused = [node for node in graph.nodes if flops(node)]

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ class _Pricer:
         extra = cut.working_bytes - self._usual.working_bytes
         working = {"all": cut.working_bytes, "extra": extra, "none": 0}[self._target.working]
         target = self._target
-        share = (target.room - working - target.block_inputs - target.stem) / self._repeats
+        share = (target.room - working - target.block_inputs - target.outside) / self._repeats
         return share + (self._input if target.block_inputs else 0)
 
     def free_bytes(self, cut: Cut) -> float:
@@ -119,35 +119,50 @@ class _Solver(getattr(custom_graph_pass, "CustomKnapsackSolver", object)):  # ty
     def __call__(
         self, sizes: list[float], joint: object, room: float, info: object, nodes: list[Node]
     ) -> tuple[list[int], list[int]]:
-        def worth(index: int) -> float:
-            read = sum(costs.storages(nodes[index].all_input_nodes).values())
-            work = costs.flops(nodes[index]) or _FLOPS_PER_BYTE * read
-            return work / sizes[index] if sizes[index] else math.inf
+        def work(node: Node) -> int:
+            read = sum(costs.storages(node.all_input_nodes).values())
+            return costs.flops(node) or _FLOPS_PER_BYTE * read
 
-        kept, recomputed = [], []
-        for index in sorted(range(len(nodes)), key=worth, reverse=True):
-            if sizes[index] <= room:
-                room -= sizes[index]
-                kept.append(index)
-            else:
-                recomputed.append(index)
-        return kept, recomputed
+        works = {i: work(node) for i, node in enumerate(nodes) if not costs.reduces_rows(node)}
+
+        def worth(index: int) -> float:
+            return float(f"{works[index] / sizes[index]:.6g}") if sizes[index] else math.inf
+
+        def fill(order: Iterable[int]) -> list[int]:
+            kept, left = [], room
+            for index in sorted(order, key=worth, reverse=True):
+                if sizes[index] <= left:
+                    left -= sizes[index]
+                    kept.append(index)
+            return kept
+
+        # Many products are worth the same, and then their order decides how much room is wasted.
+        kept, other = fill(works), fill(reversed(works))
+        if sum(works[i] for i in other) > 1.02 * sum(works[i] for i in kept):
+            kept = other
+        return kept, sorted(set(range(len(nodes))) - set(kept))
 
     def uuid(self) -> str:
         return __name__
 
 
-def _block_of(node: Node) -> str | None:
-    """The outermost numbered module that a node of forward belongs to."""
-    paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
-    return next((match[0] for path in paths if (match := _BLOCK.match(path))), None)
+def _keep_inputs_of_blocks(joint: GraphModule, classes: tuple[str, ...]) -> None:
+    """Otherwise the first operation of backward might recompute the whole model at once.
 
+    A block is an outermost numbered module, of one of `classes` if any are given.
+    """
 
-def _keep_inputs_of_blocks(joint: GraphModule) -> None:
-    """Otherwise the first operation of backward might recompute the whole model at once."""
+    def block_of(node: Node) -> str | None:
+        for path, kind in node.meta.get("nn_module_stack", {}).values():
+            if (match := _BLOCK.match(path)) and (
+                not classes or getattr(kind, "__name__", "") in classes
+            ):
+                return match[0]
+        return None
+
     for node in joint.graph.nodes:
-        block = _block_of(node)
-        if block is not None and {_block_of(user) for user in node.users} - {block, None}:
+        block = block_of(node)
+        if block is not None and {block_of(user) for user in node.users} - {block, None}:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
@@ -171,7 +186,8 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
     staying = pricer.staying_bytes(usual) / usual.saved_bytes if repeats >= 2 else free
     if staying >= 1:
         return usual
-    _keep_inputs_of_blocks(joint)
+    # A graph of one block may have numbered modules inside it, such as a shortcut's layers.
+    _keep_inputs_of_blocks(joint, target.block_classes if repeats >= 2 else ())
     candidates = [usual]
     settings: Any = torch._functorch.config
 

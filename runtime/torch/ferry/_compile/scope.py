@@ -21,8 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def coarsely(size: float) -> int:
-    """Rounds down by up to 4%, so that runs which differ slightly compile the same graphs."""
-    return int(2 ** (math.floor(16 * math.log2(size)) / 16)) if size >= 1 else 0
+    """Rounds down by up to 1%, so that runs which differ slightly compile the same graphs."""
+    return int(2 ** (math.floor(64 * math.log2(size)) / 64)) if size >= 1 else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +35,10 @@ class Target:
             beyond the usual because it recomputes more, or none, as under a budget.
         pinned: The limit on pinned memory.
         blocks: How many the model has, such as a transformer's layers.
+        block_classes: The names of their classes.
         block_weights: The bytes of all their parameters.
         block_inputs: The bytes of all their inputs if those differ in size, and otherwise 0.
-        stem: Then also what is saved before the first block.
+        outside: What is saved before the first block and after the last, once that is known.
     """
 
     room: int
@@ -45,9 +46,10 @@ class Target:
     pinned: int
     compresses: bool
     blocks: int
+    block_classes: tuple[str, ...]
     block_weights: int
-    block_inputs: int = 0
-    stem: int = 0
+    block_inputs: int
+    outside: int
 
     def repeats(self, weights: int, activations: float) -> float:
         """How many graphs share the room, judging by the bytes of one's weights and input."""
