@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_same_bits, await_plan, runtime, saved_stats
+from helpers import assert_same_bits, runtime, saved_stats
 from quick_compiler import QuickCompiler
 from torch import nn
 from torch._inductor import config as inductor_config
@@ -300,47 +300,6 @@ def test_passes_that_overlap_on_two_threads_leave_the_compiler_as_it_was(device)
     thread.join()
     assert max(compiler.saved_bytes) < MIB
     assert inductor_config.custom_partitioner_fn is None
-
-
-def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device):
-    if device.type != "cpu":
-        pytest.skip("a GPU's libraries take workspaces, so no limit there is both tight and safe")
-    compiler = QuickCompiler()
-    model = compile_blocks(build(device), backend=compiler)
-    model.ballast = nn.Parameter(torch.zeros(MIB))
-    optimizer = torch.optim.Adam(model.parameters())
-    rt = ferry.attach(model, optimizer, memory_limit=25 * MIB).runtime
-    for _ in range(20):
-        gradients(model)
-        model.ballast.grad = torch.zeros(MIB)
-        optimizer.step()
-        await_plan(rt)
-    first, second = compiler.saved_bytes
-    assert first > second
-
-
-class Pyramid(Model):
-    """As in a convolutional net, the later blocks have far smaller inputs."""
-
-    def forward(self, x):
-        for index, layer in enumerate(self.layers):
-            x = layer(x[: ROWS // 8].clone() if index == 2 else x)
-        return x
-
-
-def test_blocks_that_differ_in_size_share_the_room_by_it(device):
-    if device.type != "cpu":
-        pytest.skip("a GPU's libraries take workspaces, so no limit there is both tight and safe")
-    compiler = QuickCompiler()
-    model = compile_blocks(build(device, Pyramid), backend=compiler, dynamic=False)
-    rt = ferry.attach(model, memory_limit=7 * MIB).runtime
-    for _ in range(10):
-        gradients(model)
-        await_plan(rt)
-    large, _, large_again, small_again = compiler.saved_bytes
-    assert large_again > 4 * max(large, small_again)
-    # The new graphs are measured too, though the first ones left ample room.
-    assert 2 * large_again < saved_stats(rt)["peak_live_bytes"] < 6 * MIB
 
 
 class Shortcut(Block):

@@ -89,20 +89,6 @@ def test_a_pass_in_which_tensors_move_stays_managed(device):
     assert all(job.is_managed() for _ in range(20))
 
 
-def test_blocks_that_just_miss_are_cut_again_beside_what_the_loss_saves(device):
-    if device.type != "cpu":
-        pytest.skip("a GPU's libraries take workspaces, so no limit there is both tight and safe")
-
-    def with_logits(model, **options):
-        model.register_forward_hook(lambda _, __, y: y.repeat(1, 14).sin(), prepend=True)
-        return compile_blocks(model, **options)
-
-    job = Job(device, 12 * MIB + MIB // 2, with_logits)
-    first, second = job.compiler.saved_bytes
-    assert first > second
-    assert not job.is_managed()
-
-
 def test_a_changed_input_still_raises(device):
     job = Job(device, TIGHT)
     x = torch.ones(ROWS, WIDTH, device=device, requires_grad=True).clone()

@@ -193,6 +193,8 @@ class Attachment:
             thread.opener, thread.is_managed = opener, False
             if not has_room or self._passes % _REFRESH_EVERY == 0:
                 self._manage()
+                if thread.is_managed and self._passes.bit_count() == 1:
+                    self._targets.survey.begin()
             elif self._runtime._policy.runs_graphs():
                 # With no hooks, graphs would have to be compiled again.
                 self._open(self._resting)
@@ -238,6 +240,8 @@ class Attachment:
 
     def _leave(self, opener: object, *_: Any) -> None:
         thread = self._thread
+        if self._targets.survey.is_open and thread.opener is not None:
+            self._targets.survey.leave_module()
         if thread.opener is not opener:
             return
         try:
@@ -246,8 +250,6 @@ class Attachment:
             if thread.context is None:
                 thread.opener = None
         self._room.end_pass()
-        if self._passes == 1:
-            self._targets.note_end()
 
     def _start(self, device: torch.device) -> None:
         runtime = Runtime(self._config, device)
@@ -316,14 +318,17 @@ class Attachment:
             context._saver.set_name(name, starts_block)
 
     def _enter_block(self, name: str, _: nn.Module, arguments: Any) -> None:
-        if self._passes == 1 and self._thread.opener is not None:
-            self._targets.note_block(arguments)
+        if self._targets.survey.is_open and self._is_in_forward():
+            self._targets.survey.enter_block(arguments)
         self._begin_block(name)
 
     def _leave_blocks(self, name: str, *_: Any) -> None:
-        if self._passes == 1 and self._thread.opener is not None:
-            self._targets.note_last_block()
+        if self._targets.survey.is_open and self._is_in_forward():
+            self._targets.survey.leave_blocks()
         self._begin_block(name)
+
+    def _is_in_forward(self) -> bool:
+        return self._thread.opener is not None and torch._C._current_graph_task_id() == -1
 
     def _begin_block(self, name: str) -> None:
         thread = self._thread

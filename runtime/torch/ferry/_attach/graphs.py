@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ferry import _tree
 from ferry._attach import structure
+from ferry._attach.survey import Survey
 from ferry._compile.scope import Target, Working, coarsely
 from ferry._runtime import Runtime
 
@@ -20,7 +20,9 @@ _MAX_RECUTS = 3
 _GROWTH_TO_RECUT = 0.2
 _SHARE_TO_RECUT = 0.4
 # Blocks that save so little more than fits are cut once more, so that they can run unmanaged.
+# That cut is for whichever batch comes next, so the surveyed ones must all have had one size.
 _NEAR_MISS = 1.15
+_STEADY_PASSES = 3
 
 
 class Targets:
@@ -35,24 +37,10 @@ class Targets:
         self._runtime = runtime
         self._target: Target | None = None
         self._recuts = self._in_use_at_cut = self._most_in_use = 0
-        self._outside = self._after_blocks = 0
-        self._block_inputs: list[int] = []
-
-    def note_block(self, arguments: Any) -> None:
-        """This and the next two are for the first pass."""
-        if not self._block_inputs:
-            self._outside = self._saved_bytes()
-        sizes = (structure.size_of([tensor]) for tensor in _tree.tensors(arguments))
-        self._block_inputs.append(max(sizes, default=0))
-
-    def note_last_block(self) -> None:
-        self._after_blocks = self._saved_bytes()
-
-    def note_end(self) -> None:
-        if self._after_blocks:
-            self._outside += max(self._saved_bytes() - self._after_blocks, 0)
+        self.survey = Survey(lambda: runtime._policy.counts()[3])
 
     def begin_pass(self, in_use: int) -> None:
+        self.survey.finish()
         self._most_in_use = max(self._most_in_use, in_use)
 
     def update(self, model: nn.Module, stats: dict[str, Any]) -> Target | None:
@@ -63,7 +51,7 @@ class Targets:
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
             return None
-        sizes = self._block_inputs
+        sizes = self.survey.inputs
         is_uneven = max(sizes, default=0) > 2 * min(sizes, default=0) > 0
         if self._target is not None and policy.runs_graphs():
             before = self._target.room
@@ -74,7 +62,7 @@ class Targets:
             live = saved["peak_live_bytes"]
             must_move = is_tighter and room < min(before, live)
             is_unfair = is_uneven and not self._target.block_inputs and live > room / 8
-            is_guess = bool(sizes) and self._target.working == "all"
+            is_guess = self._target.working == "all" and self.survey.equal_passes >= _STEADY_PASSES
             is_wanted = must_move or is_unfair or (is_guess and room < live < _NEAR_MISS * room)
             if not (is_measured and is_wanted) or self._recuts == _MAX_RECUTS:
                 return self._target
@@ -94,12 +82,10 @@ class Targets:
             tuple(sorted({type(block).__name__ for block in blocks})),
             weights,
             coarsely(sum(sizes)) if is_uneven else 0,
-            coarsely(self._outside),
+            coarsely(self.survey.outside),
+            self._recuts,
         )
         return self._target
-
-    def _saved_bytes(self) -> int:
-        return self._runtime._policy.counts()[3]
 
 
 @functools.cache

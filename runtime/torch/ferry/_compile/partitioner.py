@@ -28,6 +28,7 @@ class Partitioner(CustomPartitionerFn):
 
     def __init__(self, replaced: CustomPartitionerFn | None) -> None:
         self.replaced: Any = replaced
+        self.recompile_limit: int | None = None  # The program's own, while a scope has raised it.
 
     def __call__(
         self, gm: torch.fx.GraphModule, joint_inputs: Sequence[object], **keywords: Any

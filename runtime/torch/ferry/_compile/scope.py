@@ -39,6 +39,7 @@ class Target:
         block_weights: The bytes of all their parameters.
         block_inputs: The bytes of all their inputs if those differ in size, and otherwise 0.
         outside: What is saved before the first block and after the last, once that is known.
+        earlier_cuts: How often the model's graphs have been cut before.
     """
 
     room: int
@@ -50,6 +51,7 @@ class Target:
     block_weights: int
     block_inputs: int
     outside: int
+    earlier_cuts: int
 
     def repeats(self, weights: int, activations: float) -> float:
         """How many graphs share the room, judging by the bytes of one's weights and input."""
@@ -140,8 +142,13 @@ def begin(policy: _C.Policy, pack: object, target: Target | None) -> tuple[objec
     config: Any = torch._inductor.config
     with _lock:
         _open.add(scope)
-        if not isinstance(config.custom_partitioner_fn, Partitioner):
-            config.custom_partitioner_fn = Partitioner(config.custom_partitioner_fn)
+        installed = config.custom_partitioner_fn
+        if not isinstance(installed, Partitioner):
+            config.custom_partitioner_fn = installed = Partitioner(installed)
+        # The graphs of earlier cuts would use up the limit, and blocks would then run eagerly.
+        if target is not None and target.earlier_cuts and installed.recompile_limit is None:
+            installed.recompile_limit = torch._dynamo.config.recompile_limit
+            torch._dynamo.config.recompile_limit *= 1 + target.earlier_cuts
     return scope.hooks
 
 
@@ -158,6 +165,8 @@ def end(pack: object) -> None:
         # Newer versions of PyTorch keep a setting for each thread.
         override = config._config["custom_partitioner_fn"].user_override
         if not (_thread.scopes if isinstance(override, contextvars.ContextVar) else _open):
+            if (limit := getattr(installed, "recompile_limit", None)) is not None:
+                torch._dynamo.config.recompile_limit = limit
             config.custom_partitioner_fn = getattr(installed, "replaced", installed)
     if _graphs_compiled() != scope._graphs:
         scope._policy.note_compilation()

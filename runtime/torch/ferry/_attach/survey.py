@@ -1,0 +1,52 @@
+"""What some managed passes show of a model's blocks, for cutting its graphs again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ferry import _tree
+from ferry._attach import structure
+
+
+class Survey:
+    """A pass counts only if it gets to the end of a list of blocks.
+
+    Attributes:
+        inputs: The bytes of each block's input in the latest pass.
+        outside: What that pass saved before its first block and after its last.
+        equal_passes: How many passes have had those inputs, or 0 once two have differed.
+    """
+
+    def __init__(self, saved_bytes: Callable[[], int]) -> None:
+        self._saved_bytes = saved_bytes
+        self.inputs: list[int] = []
+        self.outside = self.equal_passes = 0
+        self.is_open = False
+        self._inputs: list[int] = []
+        self._before = self._most = 0
+        self._after: int | None = None
+
+    def begin(self) -> None:
+        self.is_open, self._inputs, self._after = True, [], None
+
+    def enter_block(self, arguments: Any) -> None:
+        if not self._inputs:
+            self._before = self._saved_bytes()
+        sizes = (structure.size_of([tensor]) for tensor in _tree.tensors(arguments))
+        self._inputs.append(max(sizes, default=0))
+        self._after = None
+
+    def leave_blocks(self) -> None:
+        self._after = self._most = self._saved_bytes()
+
+    def leave_module(self) -> None:
+        """Backward may have freed everything by the time that `Attachment.step` ends."""
+        self._most = max(self._most, self._saved_bytes())
+
+    def finish(self) -> None:
+        if self.is_open and self._after is not None:
+            is_equal = not self.inputs or (self.equal_passes and self._inputs == self.inputs)
+            self.equal_passes = self.equal_passes + 1 if is_equal else 0
+            self.inputs, self.outside = self._inputs, self._before + self._most - self._after
+        self.is_open = False

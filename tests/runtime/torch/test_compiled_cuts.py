@@ -1,0 +1,107 @@
+"""When and how the graphs of a model that is compiled by block are cut again."""
+
+import contextlib
+
+import pytest
+import torch
+from helpers import await_plan, saved_stats
+from quick_compiler import QuickCompiler
+from test_compiled import MIB, ROWS, WIDTH, Model, build, compile_blocks, gradients
+from torch import nn
+
+import ferry
+
+pytestmark = pytest.mark.no_sim
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_with_no_graphs(device):
+    if device.type != "cpu":
+        pytest.skip("a GPU's libraries take workspaces, so no limit there is both tight and safe")
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+class WithLogits(Model):
+    def forward(self, x):
+        return super().forward(x).repeat(1, 14).sin()
+
+
+def just_missing(device, **options):
+    """The first cut would fit but for the logits."""
+    compiler = QuickCompiler()
+    model = compile_blocks(build(device, WithLogits), backend=compiler, **options)
+    return model, compiler, ferry.attach(model, memory_limit=13 * MIB + MIB // 2)
+
+
+@pytest.mark.parametrize("loop", ["plain", "backward_in_step", "bad_first_batch"])
+def test_blocks_that_just_miss_are_cut_again_beside_what_the_loss_saves(device, loop):
+    model, compiler, handle = just_missing(device)
+    if loop == "bad_first_batch":
+        with pytest.raises(Exception, match="shape"):
+            model(torch.ones(ROWS, WIDTH + 1))
+        torch.compiler.reset()
+    for _ in range(34):
+        saves = saved_stats(handle.runtime)["saves"]
+        with handle.step() if loop == "backward_in_step" else contextlib.nullcontext():
+            model(torch.ones(ROWS, WIDTH, requires_grad=True)).sum().backward()
+        await_plan(handle.runtime)
+    first, second = compiler.saved_bytes
+    assert first > second > first / 2
+    assert saved_stats(handle.runtime)["saves"] == saves
+
+
+def test_a_near_miss_is_not_cut_again_if_batches_vary(device):
+    model, compiler, handle = just_missing(device, dynamic=True)
+    for rows in [ROWS, ROWS, 400, ROWS - 1, 400, *[ROWS] * 12]:
+        gradients(model, rows)
+        await_plan(handle.runtime)
+    assert len(compiler.saved_bytes) == 1
+
+
+def test_a_second_cut_does_not_use_up_the_recompile_limit(device):
+    model, compiler, handle = just_missing(device, fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(9):
+            gradients(model)
+            await_plan(handle.runtime)
+        assert torch._dynamo.config.recompile_limit == 1
+    assert len(compiler.saved_bytes) == 2
+
+
+def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device):
+    compiler = QuickCompiler()
+    model = compile_blocks(build(device), backend=compiler)
+    model.ballast = nn.Parameter(torch.zeros(MIB))
+    optimizer = torch.optim.Adam(model.parameters())
+    rt = ferry.attach(model, optimizer, memory_limit=25 * MIB).runtime
+    for _ in range(20):
+        gradients(model)
+        model.ballast.grad = torch.zeros(MIB)
+        optimizer.step()
+        await_plan(rt)
+    first, second = compiler.saved_bytes
+    assert first > second
+
+
+class Pyramid(Model):
+    """As in a convolutional net, the later blocks have far smaller inputs."""
+
+    def forward(self, x):
+        for index, layer in enumerate(self.layers):
+            x = layer(x[: ROWS // 8].clone() if index == 2 else x)
+        return x
+
+
+def test_blocks_that_differ_in_size_share_the_room_by_it(device):
+    compiler = QuickCompiler()
+    model = compile_blocks(build(device, Pyramid), backend=compiler, dynamic=False)
+    rt = ferry.attach(model, memory_limit=7 * MIB).runtime
+    for _ in range(10):
+        gradients(model)
+        await_plan(rt)
+    large, _, large_again, small_again = compiler.saved_bytes
+    assert large_again > 4 * max(large, small_again)
+    # The new graphs are measured too, though the first ones left ample room.
+    assert 2 * large_again < saved_stats(rt)["peak_live_bytes"] < 6 * MIB
