@@ -25,8 +25,8 @@ _COMPRESSED = 0.7
 _CODEC_TRAFFIC = 3.6
 # The share of forward for which copies run unnoticed.
 _HIDDEN = 0.8
-# The host's time for each saved tensor, unless all stay and the pass runs unmanaged. To be sure of
-# that, a cut leaves some of its room.
+# The host's time for each saved tensor, unless all stay and the pass runs unmanaged. A first cut
+# that just misses is made again. A later one leaves some of its room to be sure.
 _MANAGING_SECONDS = 20e-6
 _SURE_SHARE = 0.95
 # What a GPU computes in the time that it takes to read a byte.
@@ -93,7 +93,8 @@ class _Pricer:
 
     def staying_bytes(self, cut: Cut) -> float:
         """How much of it can be saved with no move at all."""
-        return _SURE_SHARE * self._kept(cut) - self._input
+        share = 1 if self._target.working == "all" else _SURE_SHARE
+        return share * self._kept(cut) - self._input
 
     def price(self, cut: Cut) -> float:
         rates, saved, kept = self._rates, cut.saved_bytes + self._input, self._kept(cut)
