@@ -8,7 +8,16 @@ import torch
 from helpers import assert_same_bits, await_plan, saved_stats
 from mixed import interrupts
 from quick_compiler import QuickCompiler
-from test_compiled import MIB, ROWS, WIDTH, build, compile_blocks, compile_whole, gradients
+from test_compiled import (
+    MIB,
+    ROWS,
+    WIDTH,
+    build,
+    compile_blocks,
+    compile_whole,
+    gradients,
+    wrap_blocks,
+)
 
 import ferry
 
@@ -51,6 +60,36 @@ def test_a_pass_that_fits_runs_unmanaged_on_the_same_graphs(device, room):
     assert_same_bits([gradient.cpu() for gradient in gradients(job.model)], job.first)
     assert len(job.compiler.saved_bytes) == 1
     assert job.is_managed(8 * ROWS)
+
+
+def compile_two_as_one_graph(model, **options):
+    first = torch.compile(lambda x: model.layers[1](model.layers[0](x)), **options)
+    rest = torch.nn.Sequential(*model.layers[2:])
+    model.forward = lambda x: rest(first(x))
+    compile_blocks(rest, **options)
+    return model
+
+
+@pytest.mark.parametrize("way", [compile_blocks, wrap_blocks, compile_two_as_one_graph])
+def test_most_blocks_lose_their_hooks_only_while_passes_are_unmanaged(device, way):
+    def count_hooks():
+        return sum(len(m._forward_pre_hooks) + len(m._forward_hooks) for m in job.inner.modules())
+
+    job = Job(device, TIGHT, way)
+    graphs, counts = len(job.compiler.saved_bytes), []
+    for _ in range(2):
+        assert not job.is_managed()
+        counts.append(count_hooks())
+        ballast = torch.empty(2 * MIB, dtype=torch.uint8, device=device)
+        job.inner.register_buffer("ballast", ballast)
+        assert job.is_managed()
+        counts.append(count_hooks())
+        del job.inner.ballast, ballast
+    assert counts[0] == counts[2] <= counts[1] - 3 == counts[3] - 3
+    assert len(job.compiler.saved_bytes) == graphs
+    job.is_managed()
+    job.handle.close()
+    assert count_hooks() == 0
 
 
 @pytest.mark.parametrize("room", [TIGHT, AMPLE])

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ferry import _config, _tree
 from ferry._attach import allocator, graphs, structure
+from ferry._attach.block_hooks import BlockHooks
 from ferry._attach.hook import Hook
 from ferry._attach.names import Names
 from ferry._attach.placement import Placement
@@ -158,6 +159,7 @@ class Attachment:
         self._closed = True
         while self._hooks:
             self._hooks.pop().remove()
+        self._blocks.close()
         self._names.close()
         self._leave(self._thread.opener)
 
@@ -172,12 +174,7 @@ class Attachment:
                 ),
                 module.register_forward_hook(Hook(self._leave), always_call=True),
             ]
-        for name, block in blocks.items():
-            self._hooks.append(block.register_forward_pre_hook(Hook(self._enter_block, name)))
-        # What follows the last block of a list is a block of its own.
-        for parent, last in {name.rpartition(".")[0]: name for name in blocks}.items():
-            hook = Hook(self._leave_blocks, parent.rpartition(".")[0])
-            self._hooks.append(blocks[last].register_forward_hook(hook))
+        self._blocks = BlockHooks(blocks, self._enter_block, self._leave_blocks)
 
     def _enter(self, opener: object, *inputs: Any) -> None:
         thread = self._thread
@@ -198,6 +195,7 @@ class Attachment:
             elif self._runtime._policy.runs_graphs():
                 # With no hooks, graphs would have to be compiled again.
                 self._open(self._resting)
+                self._blocks.thin_out()
         if isinstance(opener, nn.Module):
             if not self._room.suffices_for(opener, inputs):
                 self._manage()
@@ -209,6 +207,7 @@ class Attachment:
         thread = self._thread
         if thread.is_managed:
             return
+        self._blocks.restore()
         if thread.context is not None and compile_scope.current() is not None:
             self._exit()
         thread.is_managed = thread.context is None and self._open(self._context)
@@ -317,22 +316,22 @@ class Attachment:
         elif self._thread.is_managed and (context := self._thread.context) is not None:
             context._saver.set_name(name, starts_block)
 
-    def _enter_block(self, name: str, _: nn.Module, arguments: Any) -> None:
+    def _enter_block(self, name: str, is_watched: bool, arguments: Any) -> None:
         if self._targets.survey.is_open and self._is_in_forward():
             self._targets.survey.enter_block(arguments)
-        self._begin_block(name)
+        self._begin_block(name, is_watched)
 
-    def _leave_blocks(self, name: str, *_: Any) -> None:
+    def _leave_blocks(self, name: str, is_watched: bool, _: Any) -> None:
         if self._targets.survey.is_open and self._is_in_forward():
             self._targets.survey.leave_blocks()
-        self._begin_block(name)
+        self._begin_block(name, is_watched)
 
     def _is_in_forward(self) -> bool:
         return self._thread.opener is not None and torch._C._current_graph_task_id() == -1
 
-    def _begin_block(self, name: str) -> None:
+    def _begin_block(self, name: str, is_watched: bool) -> None:
         thread = self._thread
-        if thread.opener is not None and not self._room.remains(name):
+        if thread.opener is not None and not self._room.remains(name, is_watched):
             self._manage()
         if thread.is_managed or thread.opener is None:
             self._set_name(name, True)

@@ -70,9 +70,9 @@ class Room:
         growth = max(_elements(inputs) / max(self._inputs[module], 1), 1)
         return self._need * growth**2 <= self._allowance() and self._is_still_ample()
 
-    def remains(self, block: str) -> bool:
+    def remains(self, block: str, is_watched: bool) -> bool:
         self._saw_blocks = True
-        return self._repeats.reach(block) or self._is_still_ample()
+        return (is_watched and self._repeats.reach(block)) or self._is_still_ample()
 
     def end_pass(self) -> None:
         self._repeats.end()
