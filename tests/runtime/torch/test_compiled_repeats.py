@@ -70,13 +70,15 @@ def compile_two_as_one_graph(model, **options):
     return model
 
 
-@pytest.mark.parametrize("way", [compile_blocks, wrap_blocks, compile_two_as_one_graph])
-def test_most_blocks_lose_their_hooks_only_while_passes_are_unmanaged(device, way):
+@pytest.mark.parametrize(
+    ("way", "graphs"), [(compile_blocks, 1), (wrap_blocks, 1), (compile_two_as_one_graph, 2)]
+)
+def test_most_blocks_lose_their_hooks_only_while_passes_are_unmanaged(device, way, graphs):
     def count_hooks():
         return sum(len(m._forward_pre_hooks) + len(m._forward_hooks) for m in job.inner.modules())
 
     job = Job(device, TIGHT, way)
-    graphs, counts = len(job.compiler.saved_bytes), []
+    counts = []
     for _ in range(2):
         assert not job.is_managed()
         counts.append(count_hooks())
