@@ -25,6 +25,8 @@ import ferry
 _WARMUP_STEPS = 4
 # Plans that recompute are made on another thread, and their replays are checked before use.
 _AUTOMATIC_WARMUP_STEPS = 8
+# Graphs may be cut again after those.
+_COMPILED_WARMUP_STEPS = 12
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -197,8 +199,9 @@ class Comparison:
     def _warmup_steps(self, variant: Variant) -> int:
         if not variant.runtime and "varying" not in variant.spec.options:
             return 2
-        automatic = variant.spec.recomputes_automatically
-        return self.args.warmup or (_AUTOMATIC_WARMUP_STEPS if automatic else _WARMUP_STEPS)
+        automatic = _COMPILED_WARMUP_STEPS if variant.spec.is_compiled else _AUTOMATIC_WARMUP_STEPS
+        usual = automatic if variant.spec.recomputes_automatically else _WARMUP_STEPS
+        return self.args.warmup or usual
 
     def _warm_up(self, variant: Variant, result: Measurement) -> None:
         """Runs the first steps, and measures memory over the last of them."""

@@ -75,7 +75,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--warmup",
         type=int,
-        help="earlier steps, from which Ferry learns (default: 4; 8 for attach and +auto)",
+        help="earlier steps, from which Ferry learns (default: 4; 8 for attach and +auto, "
+        "and 12 if those are compiled)",
     )
     add("--group", type=int, default=6, help="variants that take turns, and so pin memory, at once")
     add("--training-steps", type=int, help="overrides how long language models are trained first")

@@ -8,8 +8,10 @@ from helpers import await_plan, saved_stats
 from quick_compiler import QuickCompiler
 from test_compiled import MIB, ROWS, WIDTH, Model, build, compile_blocks, gradients
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ferry
+from ferry._compile import cuts, lifetimes
 
 pytestmark = pytest.mark.no_sim
 
@@ -42,7 +44,7 @@ def test_blocks_that_just_miss_are_cut_again_beside_what_the_loss_saves(device, 
         with pytest.raises(Exception, match="shape"):
             model(torch.ones(ROWS, WIDTH + 1))
         torch.compiler.reset()
-    for _ in range(34):
+    for _ in range(66):
         saves = saved_stats(handle.runtime)["saves"]
         with handle.step() if loop == "backward_in_step" else contextlib.nullcontext():
             model(torch.ones(ROWS, WIDTH, requires_grad=True)).sum().backward()
@@ -63,7 +65,7 @@ def test_a_near_miss_is_not_cut_again_if_batches_vary(device):
 def test_a_second_cut_does_not_use_up_the_recompile_limit(device):
     model, compiler, handle = just_missing(device, fullgraph=True)
     with torch._dynamo.config.patch(recompile_limit=1):
-        for _ in range(9):
+        for _ in range(10):
             gradients(model)
             await_plan(handle.runtime)
         assert torch._dynamo.config.recompile_limit == 1
@@ -105,3 +107,34 @@ def test_blocks_that_differ_in_size_share_the_room_by_it(device):
     assert large_again > 4 * max(large, small_again)
     # The new graphs are measured too, though the first ones left ample room.
     assert 2 * large_again < saved_stats(rt)["peak_live_bytes"] < 6 * MIB
+
+
+def test_tensors_that_one_kernel_makes_count_as_working_at_once():
+    def branches(x, weight):
+        shared = x @ weight
+        return [(shared + shift) @ weight for shift in range(4)]
+
+    def chain(x, weight):
+        shared = last = x @ weight
+        for _ in range(4):
+            last = (shared + last) @ weight
+        return last
+
+    x, weight = torch.ones(ROWS, WIDTH), torch.ones(WIDTH, WIDTH)
+    graphs = [make_fx(function, tracing_mode="fake")(x, weight) for function in (branches, chain)]
+    assert [lifetimes.working_bytes(g.graph) / x.nbytes for g in graphs] == [5, 3]
+
+
+def test_a_cut_whose_working_tensors_barely_fit_is_avoided(monkeypatch):
+    usual = []
+
+    def working_bytes(cut):
+        usual.append(cut.saved_bytes)
+        return 0 if cut.saved_bytes == usual[0] else 5 * MIB
+
+    monkeypatch.setattr(cuts.Cut, "working_bytes", property(working_bytes))
+    compiler = QuickCompiler()
+    model = compile_blocks(build("cpu"), backend=compiler)
+    ferry.attach(model, memory_limit=7 * MIB)
+    gradients(model)
+    assert compiler.saved_bytes[0] >= usual[0]

@@ -12,7 +12,7 @@ from torch import nn
 
 from ferry._attach import structure
 from ferry._attach.survey import Survey
-from ferry._compile.scope import Target, Working, coarsely
+from ferry._compile.scope import Target, coarsely
 from ferry._runtime import Runtime
 
 # Cutting graphs again means compiling them again, so it takes a large change, and is rare.
@@ -22,7 +22,7 @@ _SHARE_TO_RECUT = 0.4
 # Blocks that save so little more than fits are cut once more, so that they can run unmanaged.
 # That cut is for whichever batch comes next, so the surveyed ones must all have had one size.
 _NEAR_MISS = 1.15
-_STEADY_PASSES = 3
+_STEADY_PASSES = 4
 
 
 class Targets:
@@ -36,7 +36,8 @@ class Targets:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._target: Target | None = None
-        self._recuts = self._in_use_at_cut = self._most_in_use = 0
+        self._recuts = self._in_use_at_cut = self._most_in_use = self._moved = 0
+        self._ceiling: int | None = None
         self.survey = Survey(lambda: runtime._policy.counts()[3])
 
     def begin_pass(self, in_use: int) -> None:
@@ -47,6 +48,10 @@ class Targets:
         """Returns None if Ferry is not to recompute."""
         policy = self._runtime._policy
         room, saved = policy.room(), stats["saved_tensors"]
+        if self._ceiling is None:
+            self._ceiling = room + self._most_in_use
+        moved = saved["offloaded_bytes"] + saved["codec_input_bytes"] + saved["recomputed_bytes"]
+        has_moved, self._moved = moved > self._moved, moved
         is_measured = saved["step_need_bytes"] > 0
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
@@ -62,27 +67,31 @@ class Targets:
             live = saved["peak_live_bytes"]
             must_move = is_tighter and room < min(before, live)
             is_unfair = is_uneven and not self._target.block_inputs and live > room / 8
-            is_guess = self._target.working == "all" and self.survey.equal_passes >= _STEADY_PASSES
-            is_wanted = must_move or is_unfair or (is_guess and room < live < _NEAR_MISS * room)
+            is_steady = (
+                has_limit and not self._recuts and self.survey.equal_passes >= _STEADY_PASSES
+            )
+            is_near_miss = is_steady and has_moved and live < _NEAR_MISS * room
+            is_wanted = must_move or is_unfair or is_near_miss
             if not (is_measured and is_wanted) or self._recuts == _MAX_RECUTS:
                 return self._target
             self._recuts += 1
+            if is_near_miss:
+                room = min(room, live)
         self._in_use_at_cut = self._most_in_use
         pinned = stats["pinned_pool"]["limit_bytes"]
         compresses = saved["compression"] == "LOSSLESS"
-        working: Working = "extra" if is_measured else "all" if has_limit else "none"
         blocks = [block for _, block in structure.blocks(model)]
         weights = sum(structure.size_of(block.parameters()) for block in blocks)
         self._target = Target(
-            coarsely(room),
-            working,
+            coarsely(room - self.survey.head),
+            coarsely(self._ceiling - self._most_in_use) if has_limit else None,
             coarsely(pinned),
             compresses,
             len(blocks),
             tuple(sorted({type(block).__name__ for block in blocks})),
             weights,
             coarsely(sum(sizes)) if is_uneven else 0,
-            coarsely(self.survey.outside),
+            coarsely(self.survey.stem),
             self._recuts,
         )
         return self._target

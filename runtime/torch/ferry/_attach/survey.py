@@ -14,14 +14,15 @@ class Survey:
 
     Attributes:
         inputs: The bytes of each block's input in the latest pass.
-        outside: What that pass saved before its first block and after its last.
+        stem: What that pass saved before its first block.
+        head: What it saved after its last.
         equal_passes: How many passes have had those inputs, or 0 once two have differed.
     """
 
     def __init__(self, saved_bytes: Callable[[], int]) -> None:
         self._saved_bytes = saved_bytes
         self.inputs: list[int] = []
-        self.outside = self.equal_passes = 0
+        self.stem = self.head = self.equal_passes = 0
         self.is_open = False
         self._inputs: list[int] = []
         self._before = self._most = 0
@@ -48,5 +49,5 @@ class Survey:
         if self.is_open and self._after is not None:
             is_equal = not self.inputs or (self.equal_passes and self._inputs == self.inputs)
             self.equal_passes = self.equal_passes + 1 if is_equal else 0
-            self.inputs, self.outside = self._inputs, self._before + self._most - self._after
+            self.inputs, self.stem, self.head = self._inputs, self._before, self._most - self._after
         self.is_open = False

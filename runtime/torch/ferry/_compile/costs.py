@@ -1,4 +1,4 @@
-"""Estimates of a graph's time and memory from its shapes alone."""
+"""Estimates of a graph's time and of its tensors' sizes from its shapes alone."""
 
 from __future__ import annotations
 
@@ -78,6 +78,10 @@ def _shape(value: Any) -> list[int]:
     return [_hint(size) for tensor in tensors[:1] for size in tensor.shape]
 
 
+def elements(node: Node) -> int:
+    return math.prod(_shape(node))
+
+
 def flops(node: Node) -> int:
     """Nonzero for matrix products, convolutions and attention, which the compiler never fuses."""
     name = str(getattr(node.target, "overloadpacket", "")).removeprefix("aten.")
@@ -107,7 +111,7 @@ def reduces_rows(node: Node) -> bool:
     return dimensions in ([-1], [len(_shape(node.args[0])) - 1])
 
 
-def _materialized(graph: Graph) -> dict[StorageWeakRef, int]:
+def materialized(graph: Graph) -> dict[StorageWeakRef, int]:
     """The operands and results of what is not fused, other than the graph's inputs."""
     unfused = [node for node in graph.nodes if flops(node)]
     sizes = storages([*unfused, *(input for node in unfused for input in node.all_input_nodes)])
@@ -117,36 +121,9 @@ def _materialized(graph: Graph) -> dict[StorageWeakRef, int]:
 
 def seconds(graph: Graph, rates: Rates) -> float:
     """The device's time. Each materialized tensor is also written or read by a fused kernel."""
-    total = 1.5 * sum(_materialized(graph).values()) / rates.memory
+    total = 1.5 * sum(materialized(graph).values()) / rates.memory
     for node in graph.nodes:
         if count := flops(node):
             is_half = tensors_of(node)[0].element_size() <= 2
             total += count / (rates.half_flops if is_half else rates.float_flops)
     return total
-
-
-def lives(graph: Graph) -> dict[StorageWeakRef, range]:
-    """For each storage, the positions from its first node to its last before the output."""
-    spans: dict[StorageWeakRef, range] = {}
-    for position, node in enumerate(graph.nodes):
-        for storage in storages([node, *node.all_input_nodes]) if node.op != "output" else ():
-            spans[storage] = range(
-                spans[storage].start if storage in spans else position, position + 1
-            )
-    return spans
-
-
-def working_bytes(graph: Graph) -> int:
-    """The most that its materialized tensors take at once, leaving out its outputs."""
-    outputs = storages(graph.output_node().all_input_nodes)
-    sizes = {key: size for key, size in _materialized(graph).items() if key not in outputs}
-    spans = lives(graph)
-    changes = [0] * (len(graph.nodes) + 1)
-    for storage, size in sizes.items():
-        changes[spans[storage].start] += size
-        changes[spans[storage].stop] -= size
-    level = peak = 0
-    for change in changes:
-        level += change
-        peak = max(peak, level)
-    return peak

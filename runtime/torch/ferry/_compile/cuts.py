@@ -17,18 +17,20 @@ from torch._inductor import custom_graph_pass
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ferry._compile import costs
+from ferry._compile import costs, lifetimes
 from ferry._compile.scope import Target
 
 # What compression leaves of 16-bit activations, and the memory traffic of a byte's round trip.
 _COMPRESSED = 0.7
 _CODEC_TRAFFIC = 3.6
 # The share of forward for which copies run unnoticed.
-_HIDDEN = 0.8
+_HIDDEN = 0.9
 # The host's time for each saved tensor, unless all stay and the pass runs unmanaged. A first cut
 # that just misses is made again. A later one leaves some of its room to be sure.
 _MANAGING_SECONDS = 20e-6
 _SURE_SHARE = 0.95
+# Working tensors cannot move, and may take this much more than their estimate.
+_WORKING_ERROR = 1.25
 # What a GPU computes in the time that it takes to read a byte.
 _FLOPS_PER_BYTE = 200
 # With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.
@@ -62,14 +64,14 @@ class Cut:
 
     @functools.cached_property
     def working_bytes(self) -> int:
-        return costs.working_bytes(self.backward.graph)
+        return lifetimes.working_bytes(self.backward.graph)
 
 
 class _Pricer:
     """Estimates the time of one graph's backward and of its moves, in seconds."""
 
     def __init__(self, usual: Cut, target: Target, repeats: float) -> None:
-        self._usual, self._target, self._repeats = usual, target, repeats
+        self._target, self._repeats = target, repeats
         tensors = [tensor for node in usual.saved for tensor in costs.tensors_of(node)]
         self._rates = costs.Rates.of(next((t for t in tensors if t.is_cuda), tensors[0]).device)
         # The last block has no forward left to hide its copies behind.
@@ -81,10 +83,9 @@ class _Pricer:
         self._input = max(costs.storages(usual.returned).values(), default=0) if repeats >= 2 else 0
 
     def _kept(self, cut: Cut) -> float:
-        extra = cut.working_bytes - self._usual.working_bytes
-        working = {"all": cut.working_bytes, "extra": extra, "none": 0}[self._target.working]
         target = self._target
-        share = (target.room - working - target.block_inputs - target.outside) / self._repeats
+        room = target.room_beside(cut.working_bytes)
+        share = (room - target.block_inputs - target.stem) / self._repeats
         return share + (self._input if target.block_inputs else 0)
 
     def free_bytes(self, cut: Cut) -> float:
@@ -93,7 +94,7 @@ class _Pricer:
 
     def staying_bytes(self, cut: Cut) -> float:
         """How much of it can be saved with no move at all."""
-        share = 1 if self._target.working == "all" else _SURE_SHARE
+        share = _SURE_SHARE if self._target.earlier_cuts else 1
         return share * self._kept(cut) - self._input
 
     def price(self, cut: Cut) -> float:
@@ -105,6 +106,8 @@ class _Pricer:
         late = excess - compressed * (1 - _COMPRESSED)
         # Moving more is no cure for these.
         impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
+        if self._target.free is not None:
+            impossible += max(_WORKING_ERROR * cut.working_bytes - self._target.free, 0)
         rests = self._repeats >= 2 and cut.saved_bytes <= self.staying_bytes(cut)
         return (
             costs.seconds(cut.backward.graph, rates)
@@ -207,8 +210,12 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
         # The partitioner often saves less than it may.
         if budget * usual.saved_bytes < candidates[-1].saved_bytes:
             try_budget(budget)
-    # There may be a cut between the best and the next larger one.
-    best = min(candidates, key=pricer.price).saved_bytes
-    if larger := [cut.saved_bytes for cut in candidates if cut.saved_bytes > 1.1 * best]:
+    # There may be a cut between the best and its neighbours.
+    best = min(candidates, key=pricer.price)
+    if larger := [
+        cut.saved_bytes for cut in candidates if cut.saved_bytes > 1.1 * best.saved_bytes
+    ]:
         try_budget(0.97 * min(larger) / usual.saved_bytes)
+    if best.saved_bytes > max(pricer.free_bytes(best), _LEAST_BUDGET * usual.saved_bytes):
+        try_budget(0.97 * best.saved_bytes / usual.saved_bytes)
     return min(candidates, key=pricer.price)

@@ -19,7 +19,7 @@ from torch._prims_common import make_channels_last_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, has_free_unbacked_symbols
 
-from ferry._compile import costs
+from ferry._compile import costs, lifetimes
 from ferry._compile.cuts import Cut
 
 _aten: Any = torch.ops.aten
@@ -163,7 +163,7 @@ def _channels_last(forward: torch.fx.GraphModule) -> Container[Node]:
 
 def insert(cut: Cut) -> None:
     forward, channels_last = cut.forward.graph, _channels_last(cut.forward)
-    nodes, lives, receipts = list(forward.nodes), costs.lives(forward), {}
+    nodes, lives, receipts = list(forward.nodes), lifetimes.lives(forward), {}
     needed = {node.name for node in cut.backward.graph.find_nodes(op="placeholder") if node.users}
     for node in _movable(cut):
         if node.name not in needed:

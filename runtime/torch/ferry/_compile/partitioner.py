@@ -83,9 +83,9 @@ def _activation_bytes(placeholders: list[torch.fx.Node]) -> float:
 def _is_too_large(cut: Cut, active: scope.Scope, repeats: float) -> bool:
     """Whether what a graph saves may not fit all at once, as it must if it leaves at the end."""
     target, room = active.target, active.room()
-    if target is None or target.working == "none":
+    if target is None or target.free is None:
         return cut.saved_bytes > room
     # A whole model needs the rest of the room for gradients, the loss and longer batches.
     if repeats < 2:
         return cut.saved_bytes > room / 4
-    return cut.saved_bytes + (cut.working_bytes if target.working == "all" else 0) > room
+    return cut.saved_bytes > target.room_beside(cut.working_bytes)

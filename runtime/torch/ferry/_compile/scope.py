@@ -10,13 +10,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from ferry import _C
 
-Working: TypeAlias = Literal["all", "extra", "none"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -30,28 +29,31 @@ class Target:
     """All that decides how graphs are cut. It holds no measured time, so that runs repeat.
 
     Attributes:
-        room: The bytes for what a step saves.
-        working: Which of backward's working tensors must fit in them too: all, those that it has
-            beyond the usual because it recomputes more, or none, as under a budget.
+        room: The bytes for what a step saves up to the end of its last block.
+        free: The bytes for that and the working tensors of a graph's backward together, or None
+            under a budget, which does not count those.
         pinned: The limit on pinned memory.
         blocks: How many the model has, such as a transformer's layers.
         block_classes: The names of their classes.
         block_weights: The bytes of all their parameters.
         block_inputs: The bytes of all their inputs if those differ in size, and otherwise 0.
-        outside: What is saved before the first block and after the last, once that is known.
+        stem: What is saved before the first block, once that is known.
         earlier_cuts: How often the model's graphs have been cut before.
     """
 
     room: int
-    working: Working
+    free: int | None
     pinned: int
     compresses: bool
     blocks: int
     block_classes: tuple[str, ...]
     block_weights: int
     block_inputs: int
-    outside: int
+    stem: int
     earlier_cuts: int
+
+    def room_beside(self, working: int) -> int:
+        return self.room if self.free is None else min(self.room, self.free - working)
 
     def repeats(self, weights: int, activations: float) -> float:
         """How many graphs share the room, judging by the bytes of one's weights and input."""
