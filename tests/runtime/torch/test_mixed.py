@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:The AccumulateGrad node's stream does not match",
     # Side streams and recent failures leave a captured step with no plan.
     "ignore:.*this CUDA graph",
+    "ignore:the model uses gradient checkpointing",
     # An interrupt may land in a finalizer.
     "ignore:(?s).*KeyboardInterrupt:pytest.PytestUnraisableExceptionWarning",
 )

@@ -31,10 +31,10 @@ def share(tensor, stream):
 class Setting:
     """What a model and its copies share. Without a runtime, they are plain PyTorch."""
 
-    def __init__(self, program, device, runtime):
-        self.device, self.runtime = device, runtime
+    def __init__(self, program, device, with_ferry):
+        self.device, self.with_ferry, self.runtime = device, with_ferry, None
         self.side = new_stream(device)
-        self._delays = program.delays if runtime else 0
+        self._delays = program.delays if with_ferry else 0
         self._rng = random.Random(program.seed)
 
     def __deepcopy__(self, memo):
@@ -138,7 +138,7 @@ class Block(nn.Module):
         for name, layer in zip(spec.layers, self.layers, strict=True):
             if name == "tied":
                 layer.weight = tied
-            if name.endswith("*") and setting.runtime:
+            if name.endswith("*") and setting.with_ferry:
                 ferry.recompute(layer)
         self.branch = nn.Linear(WIDTH, WIDTH) if spec.branch else None
 

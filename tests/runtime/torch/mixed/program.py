@@ -108,6 +108,22 @@ def _with_compiled_layer(program):
     )
 
 
+def _with_unmanaged_passes(program):
+    """Those come after some managed ones, under a limit alone, with no scope and no marks."""
+    blocks = [
+        dataclasses.replace(b, layers=tuple(name.rstrip("*") for name in b.layers), placement=None)
+        for b in program.blocks
+    ]
+    return dataclasses.replace(
+        program,
+        blocks=tuple(blocks),
+        saved_tensors={"recompute": "AUTO", "device_budget": "unlimited"},
+        memory_limit="fits",
+        attached=True,
+        actions=(Action("train", "plain", 0, program.seed),) * 5 + program.actions,
+    )
+
+
 def _with_updates_in_backward(program):
     """Every backward pass must then be followed by a step, and give each weight one gradient."""
     blocks = [dataclasses.replace(block, checkpoint=None) for block in program.blocks]
@@ -138,6 +154,8 @@ def generate(seed):
         *earlier, last = program.actions
         capture = Action("capture", "", last.stream, seed)
         program = dataclasses.replace(program, actions=(*earlier, capture, last))
+    if seed % 32 in (7, 15):
+        program = _with_unmanaged_passes(program)
     # Compiling takes as long as ten other programs.
     return _with_compiled_layer(program) if seed % 16 == 15 else program
 

@@ -38,11 +38,12 @@ def _memory_limit(program, device):
 
 
 class Wrapper(torch.nn.Module):
-    """Calls a model, for `ferry.attach` to hook."""
+    """Calls a model or a copy of it, for `ferry.attach` to hook along with its blocks."""
 
-    def __init__(self, device):
+    def __init__(self, device, blocks):
         super().__init__()
         self.anchor = torch.nn.Parameter(torch.zeros(1).to(device))
+        self.blocks = blocks
 
     def forward(self, model, inputs):
         return model(inputs)
@@ -64,20 +65,20 @@ class Trainer:
         config = {"saved_tensors": program.saved_tensors or {}, "transfer": program.transfer}
         if program.memory_limit:
             config["device"] = {"memory_limit": least_limit or _memory_limit(program, device)}
-        # An attachment makes the runtime, which the model needs before it can be built.
-        self.wrapper = Wrapper(device)
+        self.setting = Setting(program, device, with_ferry)
+        self.streams = [current_stream(device), new_stream(device)]
+        torch.manual_seed(program.seed)
+        self.probe = torch.randn(program.rows, WIDTH).to(device)
+        self.model = Model(program, self.setting)
+
+        self.wrapper = Wrapper(device, self.model.blocks)
         self.attachment = self.rt = None
         if with_ferry and program.attached:
             self.attachment = ferry.attach(self.wrapper, memory_limit=None, config=config)
             self.rt = self.attachment.runtime
         elif with_ferry:
             self.rt = ferry.Runtime(config, device)
-        self.setting = Setting(program, device, self.rt)
-        self.streams = [current_stream(device), new_stream(device)]
-
-        torch.manual_seed(program.seed)
-        self.probe = torch.randn(program.rows, WIDTH).to(device)
-        self.model = Model(program, self.setting)
+        self.setting.runtime = self.rt
         self.streamer = None
         if self.rt and program.slots:
             self._stream_weights()
