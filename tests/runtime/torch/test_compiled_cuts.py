@@ -138,3 +138,39 @@ def test_a_cut_whose_working_tensors_barely_fit_is_avoided(monkeypatch):
     ferry.attach(model, memory_limit=7 * MIB)
     gradients(model)
     assert compiler.saved_bytes[0] >= usual[0]
+
+
+def test_resetting_the_peaks_does_not_change_a_later_cut(device):
+    model, compiler, handle = just_missing(device)
+    for _ in range(10):
+        handle.runtime.reset_peaks()
+        gradients(model)
+        await_plan(handle.runtime)
+    first, second = compiler.saved_bytes
+    assert first > second > first / 2
+
+
+@pytest.mark.parametrize(("dynamic", "short_pass"), [(True, 9), (None, 9), (None, 12)])
+def test_a_dynamic_graph_is_cut_for_the_longest_batch(device, dynamic, short_pass):
+    model, _, handle = just_missing(device, dynamic=dynamic)
+    for number in range(1, 20):
+        handle.runtime.reset_peaks()
+        with handle.runtime.scope("managed", "auto"):
+            gradients(model, ROWS // 5 if number == short_pass else ROWS)
+        await_plan(handle.runtime)
+    stats = saved_stats(handle.runtime)
+    assert 8 * MIB < stats["peak_live_bytes"] == stats["peak_device_bytes"]
+
+
+def test_blocks_that_run_several_times_share_the_room_by_their_calls(device):
+    compiler, model = QuickCompiler(), build(device)
+    model.layers = nn.ModuleList([*model.layers[:2]] * 3)
+    rt = ferry.attach(compile_blocks(model, backend=compiler), memory_limit=10 * MIB).runtime
+    for number in range(7):
+        if number == 6:
+            rt.reset_peaks()
+        gradients(model)
+        await_plan(rt)
+    stats = saved_stats(rt)
+    assert len(compiler.saved_bytes) == 2
+    assert 0 < stats["peak_live_bytes"] == stats["peak_device_bytes"]

@@ -199,6 +199,8 @@ class Attachment:
         if isinstance(opener, nn.Module):
             if not self._room.suffices_for(opener, inputs):
                 self._manage()
+            if thread.is_managed:
+                self._targets.note_batch(opener, inputs)
             if self._passes <= _NAMED_PASSES:
                 self._room.note_managed(opener, inputs)
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from ferry._attach import structure
 from ferry._attach.survey import Survey
+from ferry._compile import scope
 from ferry._compile.scope import Target, coarsely
 from ferry._runtime import Runtime
 
@@ -20,7 +21,7 @@ _MAX_RECUTS = 3
 _GROWTH_TO_RECUT = 0.2
 _SHARE_TO_RECUT = 0.4
 # Blocks that save so little more than fits are cut once more, so that they can run unmanaged.
-# That cut is for whichever batch comes next, so the surveyed ones must all have had one size.
+# Only passes that repeat can, so the surveyed ones must all have had one size.
 _NEAR_MISS = 1.15
 _STEADY_PASSES = 4
 
@@ -38,11 +39,21 @@ class Targets:
         self._target: Target | None = None
         self._recuts = self._in_use_at_cut = self._most_in_use = self._moved = 0
         self._ceiling: int | None = None
+        self._largest_batches: dict[object, int] = {}
         self.survey = Survey(lambda: runtime._policy.counts()[3])
 
     def begin_pass(self, in_use: int) -> None:
         self.survey.finish()
         self._most_in_use = max(self._most_in_use, in_use)
+
+    def note_batch(self, module: object, inputs: Any) -> None:
+        """Tells the open scope how its batch compares with the largest so far."""
+        elements = max(structure.elements(inputs), 1)
+        largest = self._largest_batches[module] = max(
+            self._largest_batches.get(module, 0), elements
+        )
+        if (active := scope.current()) is not None and active.batch_share is None:
+            active.batch_share = elements / largest
 
     def update(self, model: nn.Module, stats: dict[str, Any]) -> Target | None:
         """Returns None if Ferry is not to recompute."""
@@ -56,45 +67,48 @@ class Targets:
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
             return None
-        sizes = self.survey.inputs
-        is_uneven = max(sizes, default=0) > 2 * min(sizes, default=0) > 0
         if self._target is not None and policy.runs_graphs():
-            before = self._target.room
-            is_tighter = (
-                self._most_in_use - self._in_use_at_cut > _GROWTH_TO_RECUT * before
-                or room < _SHARE_TO_RECUT * before
-            )
-            live = saved["peak_live_bytes"]
-            must_move = is_tighter and room < min(before, live)
-            is_unfair = is_uneven and not self._target.block_inputs and live > room / 8
-            is_steady = (
-                has_limit and not self._recuts and self.survey.equal_passes >= _STEADY_PASSES
-            )
-            is_near_miss = is_steady and has_moved and live < _NEAR_MISS * room
-            is_wanted = must_move or is_unfair or is_near_miss
-            if not (is_measured and is_wanted) or self._recuts == _MAX_RECUTS:
+            if not is_measured or self._recuts == _MAX_RECUTS:
+                return self._target
+            live = max(saved["peak_live_bytes"], self.survey.most_saved)
+            if has_limit and has_moved and self._is_near_miss(room, live):
+                room = min(room, live)
+            elif not self._is_outdated(self._target, room, live):
                 return self._target
             self._recuts += 1
-            if is_near_miss:
-                room = min(room, live)
         self._in_use_at_cut = self._most_in_use
         pinned = stats["pinned_pool"]["limit_bytes"]
         compresses = saved["compression"] == "LOSSLESS"
         blocks = [block for _, block in structure.blocks(model)]
         weights = sum(structure.size_of(block.parameters()) for block in blocks)
+        calls = max(len(blocks), len(self.survey.inputs))
         self._target = Target(
             coarsely(room - self.survey.head),
             coarsely(self._ceiling - self._most_in_use) if has_limit else None,
             coarsely(pinned),
             compresses,
-            len(blocks),
+            calls,
             tuple(sorted({type(block).__name__ for block in blocks})),
-            weights,
-            coarsely(sum(sizes)) if is_uneven else 0,
+            weights * calls // max(len(blocks), 1),
+            coarsely(sum(self.survey.inputs)) if self.survey.is_uneven else 0,
             coarsely(self.survey.stem),
             self._recuts,
         )
         return self._target
+
+    def _is_near_miss(self, room: int, live: int) -> bool:
+        is_steady = self.survey.equal_passes >= _STEADY_PASSES
+        return is_steady and not self._recuts and room / _NEAR_MISS < live < room * _NEAR_MISS
+
+    def _is_outdated(self, target: Target, room: int, live: int) -> bool:
+        is_tighter = (
+            self._most_in_use - self._in_use_at_cut > _GROWTH_TO_RECUT * target.room
+            or room < _SHARE_TO_RECUT * target.room
+        )
+        must_move = is_tighter and room < min(target.room, live)
+        is_unfair = self.survey.is_uneven and not target.block_inputs and live > room / 8
+        runs_blocks_again = len(self.survey.inputs) > target.blocks and room < live
+        return must_move or is_unfair or runs_blocks_again
 
 
 @functools.cache

@@ -4,23 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
 
+from ferry._attach import structure
 from ferry._attach.repeats import Repeats, shapes
 from ferry._runtime import Runtime
 
 # A pass runs unmanaged while it is expected to take, and has taken, no more than this share of the
 # free memory. What it has saved by then cannot be moved.
 _SHARE = 0.4
-
-
-def _elements(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.numel()
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    return sum(map(_elements, value)) if isinstance(value, tuple | list) else 0
 
 
 class Room:
@@ -47,7 +39,7 @@ class Room:
         self._need, self._repeats = 0, Repeats(self._runtime._policy.in_use)
 
     def note_managed(self, module: object, inputs: Any) -> None:
-        elements = _elements(inputs)
+        elements = structure.elements(inputs)
         self._inputs[module] = min(self._inputs.get(module, elements), elements)
 
     def begin_pass(self, in_use: int) -> bool:
@@ -67,7 +59,7 @@ class Room:
             return True
         if not self._is_ample or module not in self._inputs:
             return False
-        growth = max(_elements(inputs) / max(self._inputs[module], 1), 1)
+        growth = max(structure.elements(inputs) / max(self._inputs[module], 1), 1)
         return self._need * growth**2 <= self._allowance() and self._is_still_ample()
 
     def remains(self, block: str, is_watched: bool) -> bool:

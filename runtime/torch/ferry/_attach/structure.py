@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -63,3 +64,11 @@ def lasting_bytes(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> 
 
 def size_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
+
+
+def elements(value: Any) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.numel()
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return sum(map(elements, value)) if isinstance(value, tuple | list) else 0

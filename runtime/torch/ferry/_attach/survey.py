@@ -16,17 +16,22 @@ class Survey:
         inputs: The bytes of each block's input in the latest pass.
         stem: What that pass saved before its first block.
         head: What it saved after its last.
+        most_saved: The most that any pass has held, which no `reset_peaks` clears.
         equal_passes: How many passes have had those inputs, or 0 once two have differed.
     """
 
     def __init__(self, saved_bytes: Callable[[], int]) -> None:
         self._saved_bytes = saved_bytes
         self.inputs: list[int] = []
-        self.stem = self.head = self.equal_passes = 0
+        self.stem = self.head = self.most_saved = self.equal_passes = 0
         self.is_open = False
         self._inputs: list[int] = []
         self._before = self._most = 0
         self._after: int | None = None
+
+    @property
+    def is_uneven(self) -> bool:
+        return max(self.inputs, default=0) > 2 * min(self.inputs, default=0) > 0
 
     def begin(self) -> None:
         self.is_open, self._inputs, self._after = True, [], None
@@ -44,6 +49,7 @@ class Survey:
     def leave_module(self) -> None:
         """Backward may have freed everything by the time that `Attachment.step` ends."""
         self._most = max(self._most, self._saved_bytes())
+        self.most_saved = max(self.most_saved, self._most)
 
     def finish(self) -> None:
         if self.is_open and self._after is not None:

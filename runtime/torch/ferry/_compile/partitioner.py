@@ -47,6 +47,9 @@ class Partitioner(CustomPartitionerFn):
         active = scope.current()
         target = active.target if active else None
         inputs = gm.graph.find_nodes(op="placeholder")
+        # A graph with dynamic shapes will also serve the longest batches.
+        if active and target and any(isinstance(n.meta.get("val"), torch.SymInt) for n in inputs):
+            target = target.scaled(active.batch_share or 1)
         weights = [inputs[i] for i in keywords.get("static_lifetime_input_indices") or ()]
         others = [node for node in inputs if node not in weights]
         repeats = target.repeats(costs.size_of(weights), _activation_bytes(others)) if target else 1
@@ -59,7 +62,9 @@ class Partitioner(CustomPartitionerFn):
             cut = partition()
         may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
         if active is not None and may_move:
-            if is_too_large := _is_too_large(cut, active, repeats):
+            if is_too_large := _is_too_large(
+                cut, target, target.room if target else active.room(), repeats
+            ):
                 moves.insert(cut)
             if is_too_large or (repeats < 2 and costs.size_of(weights) > active.room() / 4):
                 gradients.accumulate_early(cut)
@@ -70,7 +75,13 @@ class Partitioner(CustomPartitionerFn):
         active = scope.current()
         if own is None or active is None:
             return own
-        return own, get_hash_for_files(_SOURCES), repr(active.target), active.room()
+        return (
+            own,
+            get_hash_for_files(_SOURCES),
+            repr(active.target),
+            active.room(),
+            active.batch_share,
+        )
 
 
 def _activation_bytes(placeholders: list[torch.fx.Node]) -> float:
@@ -80,9 +91,8 @@ def _activation_bytes(placeholders: list[torch.fx.Node]) -> float:
     return sum(sorted(costs.size_of([node]) for node in placeholders)[-2:]) / 2
 
 
-def _is_too_large(cut: Cut, active: scope.Scope, repeats: float) -> bool:
+def _is_too_large(cut: Cut, target: scope.Target | None, room: int, repeats: float) -> bool:
     """Whether what a graph saves may not fit all at once, as it must if it leaves at the end."""
-    target, room = active.target, active.room()
     if target is None or target.free is None:
         return cut.saved_bytes > room
     # A whole model needs the rest of the room for gradients, the loss and longer batches.

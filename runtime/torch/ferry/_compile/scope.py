@@ -33,7 +33,7 @@ class Target:
         free: The bytes for that and the working tensors of a graph's backward together, or None
             under a budget, which does not count those.
         pinned: The limit on pinned memory.
-        blocks: How many the model has, such as a transformer's layers.
+        blocks: How many a pass runs, such as a transformer's layers.
         block_classes: The names of their classes.
         block_weights: The bytes of all their parameters.
         block_inputs: The bytes of all their inputs if those differ in size, and otherwise 0.
@@ -51,6 +51,13 @@ class Target:
     block_inputs: int
     stem: int
     earlier_cuts: int
+
+    def scaled(self, share: float) -> Target:
+        """For a batch of that share of the size."""
+        names = ("room", "free", "pinned", "block_inputs", "stem")
+        sizes = {name: getattr(self, name) for name in names}
+        changes: dict[str, Any] = {name: size and int(share * size) for name, size in sizes.items()}
+        return dataclasses.replace(self, **changes)
 
     def room_beside(self, working: int) -> int:
         return self.room if self.free is None else min(self.room, self.free - working)
@@ -98,11 +105,13 @@ class Scope:
 
     Attributes:
         target: None if graphs keep PyTorch's own cut.
+        batch_share: The size of its batch over that of the largest so far, if that is known.
         hooks: The saved-tensor hooks that go on top of Ferry's, if any do.
     """
 
     def __init__(self, policy: _C.Policy, pack: object, target: Target | None) -> None:
         self._policy, self.target = policy, target
+        self.batch_share: float | None = None
         self.hooks = (_marking_pack(target), _marking_unpack()) if target else None
         self._pack, self._top = pack, self.hooks[0] if self.hooks else pack
         self._graphs = _graphs_compiled()
