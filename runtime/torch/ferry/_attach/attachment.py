@@ -21,6 +21,7 @@ from ferry._attach.hook import Hook
 from ferry._attach.names import Names
 from ferry._attach.placement import Placement
 from ferry._attach.room import Room
+from ferry._attach.targets import Targets
 from ferry._compile import scope as compile_scope
 from ferry._config import Config
 from ferry._optimizer.offloaded import OffloadedOptimizer
@@ -256,7 +257,7 @@ class Attachment:
         runtime = Runtime(self._config, device)
         expands = device.type == "cuda" and self._is_limited and allocator.avoid_fragmentation()
         self._cache = allocator.Cache(device) if expands else None
-        parts = runtime.saved_tensors(self._model), Room(runtime), graphs.Targets(runtime)
+        parts = runtime.saved_tensors(self._model), Room(runtime), Targets(runtime)
         runtime._before_scope = weakref.WeakMethod(self._manage_open_pass)
         self._resting = runtime.saved_tensors()
         self._resting._saver.rest()
