@@ -26,6 +26,15 @@ def shapes(value: Any) -> object:
     return value if isinstance(value, int | str | None) else object()
 
 
+def moved_bytes(stats: dict[str, Any]) -> int:
+    """All that has been offloaded, compressed or recomputed, by the saved tensors' statistics."""
+    return int(stats["offloaded_bytes"] + stats["codec_input_bytes"] + stats["recomputed_bytes"])
+
+
+def _agree(mark: tuple[object, int], other: tuple[object, int]) -> bool:
+    return mark[0] == other[0] and abs(mark[1] - other[1]) <= _SLACK_BYTES
+
+
 @dataclasses.dataclass
 class _Trail:
     """The memory in use when a pass began, and what it had added at each place that it passed."""
@@ -35,10 +44,7 @@ class _Trail:
     passes: int = 1
 
     def is_like(self, other: _Trail) -> bool:
-        return len(self.marks) == len(other.marks) and all(
-            place == its_place and abs(added - its_added) <= _SLACK_BYTES
-            for (place, added), (its_place, its_added) in zip(self.marks, other.marks, strict=True)
-        )
+        return len(self.marks) == len(other.marks) and all(map(_agree, self.marks, other.marks))
 
 
 class _Pass(threading.local):
@@ -61,8 +67,7 @@ class Repeats:
 
     def update(self, stats: dict[str, Any]) -> None:
         """Judges the passes since the last call by the statistics of the saved tensors."""
-        counts = ("offloaded_bytes", "codec_input_bytes", "recomputed_bytes", "steps_over_limit")
-        troubles = [stats[count] for count in counts]
+        troubles = moved_bytes(stats), stats["steps_over_limit"]
         latest, self._latest = self._latest, None
         is_measured = stats["step_need_bytes"] > 0 and stats["device_budget"] == "unlimited"
         if troubles != self._troubles or stats["live_bytes"] or not is_measured:
@@ -87,8 +92,7 @@ class Repeats:
         if followed is None:
             return False
         # Its last place is None, so a pass differs before it can run past the end.
-        its_place, its_added = followed.marks[index]
-        if place == its_place and abs(added - its_added) <= _SLACK_BYTES:
+        if _agree(trail.marks[index], followed.marks[index]):
             return True
         self._pass.followed = None
         # Other inputs show at once. A later surprise leaves tensors that cannot move.

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ferry._attach import structure
+from ferry._attach.repeats import moved_bytes
 from ferry._attach.survey import Survey
 from ferry._compile import scope
 from ferry._compile.scope import Target, coarsely
@@ -57,7 +58,7 @@ class Targets:
         room, saved = policy.room(), stats["saved_tensors"]
         if self._ceiling is None:
             self._ceiling = room + self._most_in_use
-        moved = saved["offloaded_bytes"] + saved["codec_input_bytes"] + saved["recomputed_bytes"]
+        moved = moved_bytes(saved)
         has_moved, self._moved = moved > self._moved, moved
         is_measured = saved["step_need_bytes"] > 0
         has_limit = saved["memory_limit_bytes"] > 0
