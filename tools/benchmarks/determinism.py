@@ -1,17 +1,15 @@
-"""Makes PyTorch's kernels repeatable, for the benchmarks' comparisons of bits."""
+"""Makes PyTorch's kernels repeatable, for the benchmarks' comparisons of bits.
+
+CUBLAS_WORKSPACE_CONFIG stays unset. PyTorch does not need it, and would compile a regular
+expression for it in every matrix product, which makes short steps bound by the CPU.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import torch
-
-
-def prepare_cublas() -> None:
-    """Deterministic cuBLAS needs this before its first use. It is the default size on Hopper."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @contextlib.contextmanager

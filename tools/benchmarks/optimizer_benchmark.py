@@ -298,7 +298,6 @@ def main() -> None:
     add("--json", type=Path, default=Path("optimizer.json"))
     args = parser.parse_args()
     args.tiny = args.device == "cpu"
-    determinism.prepare_cublas()
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", flush=True)
     report: dict[str, dict[str, Row]] = {}
     # DeepSpeed cannot join a second group, so the cases with rivals come first.

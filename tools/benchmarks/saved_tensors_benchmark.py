@@ -19,7 +19,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import determinism
 import specs
 import torch
 import workloads
@@ -176,7 +175,6 @@ def run_workload(name: str, args: argparse.Namespace, report: dict[str, Any]) ->
 
 
 def main() -> None:
-    determinism.prepare_cublas()
     args = parse_arguments()
     device = torch.device(args.device)
     report: dict[str, Any] = {

@@ -253,7 +253,6 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    determinism.prepare_cublas()
     args = parse_arguments()
     # cuDNN's attention makes a new plan for each sequence length, which would swamp the step.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -3,11 +3,6 @@
 `sim` needs a process of its own, because PyTorch has only one accelerator at a time.
 """
 
-import os
-
-# Deterministic cuBLAS needs it before its first use.
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-
 import pytest
 import torch
 

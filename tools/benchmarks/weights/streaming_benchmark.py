@@ -12,7 +12,6 @@ import copy
 import importlib
 import importlib.util
 import json
-import os
 import statistics
 import sys
 import time
@@ -188,7 +187,6 @@ def main() -> None:
     parser.add_argument("--no-accelerate", action="store_true")
     parser.add_argument("--json", type=Path, help="where to write the results")
     args = parser.parse_args()
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     device = ferry.Runtime().device
     name = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
     rate = link_rate(device)
