@@ -44,8 +44,15 @@ class Policy {
   bool runs_graphs() const { return runs_graphs_; }
   void NoteGraph() { runs_graphs_ = true; }
 
+  // The most working memory that any such graph was cut to leave room for.
+  size_t graph_working_bytes() const { return graph_working_bytes_; }
+  void NoteGraphWorking(size_t size) {
+    if (size > graph_working_bytes_) graph_working_bytes_ = size;
+  }
+
  private:
   std::atomic<bool> runs_graphs_ = false;
+  std::atomic<size_t> graph_working_bytes_ = 0;
   std::shared_ptr<TorchRuntime> runtime_;
   std::shared_ptr<MemoryGauge> gauge_;
   Handle<FerrySavedTensors, FerrySavedTensorsDestroy> policy_;

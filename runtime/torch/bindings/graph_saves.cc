@@ -36,10 +36,12 @@ struct GraphSave {
   at::Tensor held;
 };
 
-at::Tensor SaveInGraph(const at::Tensor& tensor, c10::IntArrayRef strides) try {
+at::Tensor SaveInGraph(const at::Tensor& tensor, c10::IntArrayRef strides,
+                       int64_t working) try {
   auto save = std::make_unique<GraphSave>();
   const PackHook* hook = ActiveHook();
   if (hook != nullptr && hook->recording == nullptr) {
+    hook->saver->policy()->NoteGraphWorking(working);
     save->packed.emplace(*hook, tensor);
   } else {
     save->held = tensor;
@@ -88,7 +90,9 @@ at::Tensor RestoreInGraph(const at::Tensor& receipt,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(ferry, library) {
-  library.def("save(Tensor tensor, SymInt[] strides) -> Tensor");
+  // `working` is the bytes that the graph's backward is expected to need. Only
+  // the graph can say so when it comes from the compile cache.
+  library.def("save(Tensor tensor, SymInt[] strides, int working) -> Tensor");
   // The compiler cannot move it ahead of `after`.
   library.def("restore(Tensor receipt, Tensor? after) -> Tensor");
   // While it is still to come, the compiler does not overwrite `tensor`.

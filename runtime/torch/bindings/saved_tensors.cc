@@ -220,6 +220,7 @@ void BindSavedTensors(py::module_& module) {
           py::call_guard<py::gil_scoped_release>())
       .def("room", &Room)
       .def("runs_graphs", &Policy::runs_graphs)
+      .def("graph_working_bytes", &Policy::graph_working_bytes)
       .def("note_compilation",
            [](Policy& policy) {
              policy.gauge().NoteCompilation();

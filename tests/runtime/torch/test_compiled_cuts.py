@@ -87,6 +87,33 @@ def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device):
     assert first > second
 
 
+class WithHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = Model(), nn.Linear(WIDTH, 32 * WIDTH)
+
+    def forward(self, x):
+        return self.head(self.body(x)).sin().sum(-1)
+
+
+@pytest.mark.parametrize(("is_head_compiled", "cuts_made"), [(True, 1), (False, 2)])
+def test_only_logits_outside_the_graph_have_it_cut_again(
+    device, monkeypatch, is_head_compiled, cuts_made
+):
+    compiler = QuickCompiler()
+    model = build(device, WithHead)
+    (model if is_head_compiled else model.body).compile(backend=compiler)
+    rt = ferry.attach(model, memory_limit=26 * MIB).runtime
+    gradients(model)
+    # The CPU does not measure working tensors. These are the logits and their gradient.
+    room = ferry._C.Policy.room
+    monkeypatch.setattr(ferry._C.Policy, "room", lambda policy: room(policy) - 16 * MIB)
+    for _ in range(5):
+        gradients(model)
+        await_plan(rt)
+    assert len(compiler.saved_bytes) == cuts_made
+
+
 class Pyramid(Model):
     """As in a convolutional net, the later blocks have far smaller inputs."""
 

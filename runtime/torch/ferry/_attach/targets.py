@@ -27,8 +27,8 @@ class Targets:
     """Decides what compiled graphs are cut for.
 
     The first guess is all that the limit leaves. It is revised if optimizer state or gradients
-    come to take a good part of that, or if working tensors such as logits turn out to. Blocks
-    share it by their weights at first, and by their inputs once those have turned out to differ.
+    come to take a good part of that, or if logits outside the graphs turn out to. Blocks share it
+    by their weights at first, and by their inputs once those have turned out to differ.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -98,9 +98,11 @@ class Targets:
         return is_steady and not self._recuts and room / _NEAR_MISS < live < room * _NEAR_MISS
 
     def _is_outdated(self, target: Target, room: int, live: int) -> bool:
+        # The cut has allowed for the graph's own working tensors, among which may be the logits.
+        expected = target.room_beside(self._runtime._policy.graph_working_bytes())
         is_tighter = (
             self._most_in_use - self._in_use_at_cut > _GROWTH_TO_RECUT * target.room
-            or room < _SHARE_TO_RECUT * target.room
+            or room < _SHARE_TO_RECUT * expected
         )
         must_move = is_tighter and room < min(target.room, live)
         is_unfair = self.survey.is_uneven and not target.block_inputs and live > room / 8

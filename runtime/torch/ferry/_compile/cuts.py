@@ -30,7 +30,7 @@ _HIDDEN = 0.9
 _MANAGING_SECONDS = 20e-6
 _SURE_SHARE = 0.95
 # Working tensors cannot move, and may take this much more than their estimate.
-_WORKING_ERROR = 1.25
+WORKING_ERROR = 1.25
 # What a GPU computes in the time that it takes to read a byte.
 _FLOPS_PER_BYTE = 200
 # With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.
@@ -107,7 +107,7 @@ class _Pricer:
         # Moving more is no cure for these.
         impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
         if self._target.free is not None:
-            impossible += max(_WORKING_ERROR * cut.working_bytes - self._target.free, 0)
+            impossible += max(WORKING_ERROR * cut.working_bytes - self._target.free, 0)
         rests = self._repeats >= 2 and cut.saved_bytes <= self.staying_bytes(cut)
         return (
             costs.seconds(cut.backward.graph, rates)

@@ -30,7 +30,7 @@ _SAVE, _RESTORE, _PROTECT = _ferry.save.default, _ferry.restore.default, _ferry.
 LEAST_BYTES = 256 << 10
 
 
-def _receipt(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
+def _receipt(tensor: torch.Tensor, strides: list[int], working: int) -> torch.Tensor:
     shape = [0, *tensor.shape, *strides]
     return tensor.new_empty_strided(shape, [0] * len(shape))
 
@@ -57,10 +57,10 @@ def forbid_reuse() -> None:
     callback_handler.register_end_callback(undo)
 
 
-def _lower_save(tensor: Any, strides: list[Any]) -> Any:
+def _lower_save(tensor: Any, strides: list[Any], working: int) -> Any:
     forbid_reuse()
     tensor = ir.ExternKernel.require_exact_strides(tensor, strides)
-    return _fallback(_SAVE, add_to_fallback_set=False)(tensor, strides)
+    return _fallback(_SAVE, add_to_fallback_set=False)(tensor, strides, working)
 
 
 def _lower_restore(receipt: Any, after: Any) -> Any:
@@ -104,7 +104,7 @@ def call(graph: Graph, value: Any, target: Any, *arguments: Any) -> Node:
     return node
 
 
-def _save(graph: Graph, node: Node, prefers_channels_last: bool) -> Node:
+def _save(graph: Graph, node: Node, prefers_channels_last: bool, working: int) -> Node:
     """Returns the receipt."""
     tensor = node.meta["val"]
     strides = list(tensor.stride())
@@ -116,9 +116,9 @@ def _save(graph: Graph, node: Node, prefers_channels_last: bool) -> Node:
         for dim, stride in enumerate(strides)
     ]
     with tensor.fake_mode:
-        value = _receipt(tensor, strides)
+        value = _receipt(tensor, strides, working)
     receipt = graph.create_node(
-        "call_function", _SAVE, (node, arguments), name=f"{node.name}_saved"
+        "call_function", _SAVE, (node, arguments, working), name=f"{node.name}_saved"
     )
     receipt.meta["val"] = value
     if "saved_tensor_with_no_vc_check" in node.meta:
@@ -161,7 +161,8 @@ def _channels_last(forward: torch.fx.GraphModule) -> Container[Node]:
     return GraphLowering.find_nodes_prefer_channels_last(stand_in)
 
 
-def insert(cut: Cut) -> None:
+def insert(cut: Cut, working: int) -> None:
+    """The graph will report `working` as the bytes of its backward's working tensors."""
     forward, channels_last = cut.forward.graph, _channels_last(cut.forward)
     nodes, lives, receipts = list(forward.nodes), lifetimes.lives(forward), {}
     needed = {node.name for node in cut.backward.graph.find_nodes(op="placeholder") if node.users}
@@ -169,7 +170,7 @@ def insert(cut: Cut) -> None:
         if node.name not in needed:
             continue
         with forward.inserting_before(nodes[lives[costs.storage_of(node.meta["val"])][-1]].next):
-            receipts[node.name] = _save(forward, node, node in channels_last)
+            receipts[node.name] = _save(forward, node, node in channels_last, working)
         forward.output_node().replace_input_with(node, receipts[node.name])
     _restore(cut.backward.graph, receipts)
     for module in (cut.forward, cut.backward):

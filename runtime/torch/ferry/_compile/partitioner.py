@@ -48,8 +48,9 @@ class Partitioner(CustomPartitionerFn):
         target = active.target if active else None
         inputs = gm.graph.find_nodes(op="placeholder")
         # A graph with dynamic shapes will also serve the longest batches.
-        if active and target and any(isinstance(n.meta.get("val"), torch.SymInt) for n in inputs):
-            target = target.scaled(active.batch_share or 1)
+        is_dynamic = any(isinstance(node.meta.get("val"), torch.SymInt) for node in inputs)
+        share = (active.batch_share or 1) if active and is_dynamic else 1
+        target = target.scaled(share) if target else None
         weights = [inputs[i] for i in keywords.get("static_lifetime_input_indices") or ()]
         others = [node for node in inputs if node not in weights]
         repeats = target.repeats(costs.size_of(weights), _activation_bytes(others)) if target else 1
@@ -65,7 +66,7 @@ class Partitioner(CustomPartitionerFn):
             if is_too_large := _is_too_large(
                 cut, target, target.room if target else active.room(), repeats
             ):
-                moves.insert(cut)
+                moves.insert(cut, int(cuts.WORKING_ERROR * cut.working_bytes / share))
             if is_too_large or (repeats < 2 and costs.size_of(weights) > active.room() / 4):
                 gradients.accumulate_early(cut)
         return cut.forward, cut.backward
