@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 # A label, a colour and a marker. Ferry's curves are solid, and its peers' dashed.
 _STYLES = {
     "attach": ("ferry.attach", "#000000", "o"),
+    "attach+pinned=2GiB": ("ferry.attach, 2 GiB pinned", "#0072b2", "o"),
     "ferry": ("Ferry", "#56b4e9", "o"),
     "ferry+lossless": ("Ferry, compression", "#0072b2", "o"),
     "ferry+marks": ("Ferry, recompute functions", "#009e73", "o"),
@@ -99,7 +100,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
         _draw_panel(axes, title, curves, others)
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
-    figure.axes[0].set_ylabel("Step time, over the plain eager step (lower is better)")
+    figure.axes[0].set_ylabel("Step time over the plain eager step")
     figure.suptitle(f"{report['device']}, PyTorch {report['torch']}", fontsize=10)
     figure.legend(
         list(legend.values()),
