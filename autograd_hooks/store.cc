@@ -197,6 +197,33 @@ absl::StatusOr<SavedTensor> Store::Pack(Source source, Stream& stream) {
   return saved;
 }
 
+// The step has it as the save of an empty item, so that it is timed, measured
+// and simulated like any other call.
+absl::Status Store::Poll(Stream& stream) {
+  FERRY_ASSIGN_OR_RETURN(const bool capturing, IsCaptured(stream));
+  Call call(stream);
+  call.may_be_capturing = capturing;
+  {
+    const MutexLock lock(&mutex_);
+    FERRY_RETURN_IF_ERROR(FollowCapture(call));
+    if (!learner_.tracker().is_saving() || (capturing && GraphOf(call) == 0)) {
+      return absl::OkStatus();
+    }
+    FERRY_RETURN_IF_ERROR(BeginTiming(call, kMaxBytes));
+    const Identity identity = FreshIdentity();
+    const uint32_t item = FindItem(identity, {.placement = Placement::kKeep});
+    learner_.tracker().Save(item);
+    learner_.tracker().Release(item);
+    learner_.FollowPlan();
+    learner_.MeterCall(/*is_use=*/false);
+    mover_.Bind(call);
+    FERRY_RETURN_IF_ERROR(scheduler_.Poll());
+    if (call.metered) NoteHolds(identity);
+    reporter_.TraceLevels();
+  }
+  return EndCall(call);
+}
+
 absl::Status Store::Save(Call& call, SavedView& view, const Source& source,
                          uint32_t item, const Scopes::Scope& scope) {
   mover_.Bind(call);

@@ -47,6 +47,7 @@ class Store : public std::enable_shared_from_this<Store> {
                                 const UnpackRequest& request);
   void Release(SavedView& view);
   absl::Status Settle(Stream& stream);
+  absl::Status Poll(Stream& stream);  // See Tape::Poll.
 
   // Saves the inputs of `recipe`, if the plan uses it.
   absl::Status Declare(StoredRecipe& recipe, absl::Span<const Savable> inputs);

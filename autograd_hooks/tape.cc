@@ -491,6 +491,13 @@ absl::Status Tape::Report(Operation operation, Stream& stream) {
   return recorder_->Report(std::move(operation), stream);
 }
 
+absl::Status Tape::Poll(Stream& stream) {
+  Store& store = recorder_->store();
+  FERRY_RETURN_IF_ERROR(store.device().health());
+  const HostScope host(store.engine().host_clock(), HostWork::kPack);
+  return store.Poll(stream);
+}
+
 void Tape::Refute(uint64_t site, absl::string_view reason) {
   if (!recorder_->store().device().InForkedChild()) {
     recorder_->Refute(site, reason);

@@ -78,6 +78,11 @@ class Tape {
 
   absl::Status Report(Operation operation, Stream& stream);
 
+  // Call it in every step before a long run of kernels that saves nothing until
+  // its end, such as a compiled graph. What the trainer has let go of since the
+  // last save can then leave during those kernels.
+  absl::Status Poll(Stream& stream);
+
   // What a site's function holds is about to change.
   void Refute(uint64_t site, absl::string_view reason);
 

@@ -39,6 +39,11 @@ class StepTracker {
   // Whether the step in progress has released everything, or grown too long.
   bool IsOver() const;
 
+  // Whether a forward pass has saved something, and nothing was used since.
+  bool is_saving() const {
+    return handles_ > 0 && !last_call_was_use_ && !IsOver();
+  }
+
   void Begin();
 
   // Returns the kind that the step was of, or null if it used nothing.

@@ -127,6 +127,10 @@ FerryError* FerryTapeReport(FerryTape* tape, const FerryOperation* operation,
                                    *stream->stream));
 }
 
+FerryError* FerryTapePoll(FerryTape* tape, FerryStream* stream) {
+  return ToError(tape->tape.Poll(*stream->stream));
+}
+
 void FerryTapeRefute(FerryTape* tape, uint64_t site, const char* reason) {
   tape->tape.Refute(site, reason);
 }

@@ -101,6 +101,11 @@ typedef struct FerryOperation {
 FerryError* FerryTapeReport(FerryTape* tape, const FerryOperation* operation,
                             FerryStream* stream);
 
+// Call it in every step before a long run of kernels that saves nothing until
+// its end, such as a compiled graph. What the trainer has let go of since the
+// last save can then leave during those kernels.
+FerryError* FerryTapePoll(FerryTape* tape, FerryStream* stream);
+
 // The operation at `site` is not to be recomputed from now on.
 void FerryTapeRefute(FerryTape* tape, uint64_t site, const char* reason);
 

@@ -76,6 +76,9 @@ class Job {
 
   void Forward() {
     for (size_t i = 0; i < layers; ++i) {
+      if (polls) {
+        FERRY_EXPECT_OK(internal::Tape(*policy, LendValue).Poll(*stream));
+      }
       const std::byte* slice = input_.data() + i * kSize;
       Tensor x = keeps_buffers ? Buffer(i, slice) : CopyOf(slice);
       Recipe recipe;
@@ -148,6 +151,7 @@ class Job {
   bool recomputes = false;
   bool may_change = false;
   bool keeps_buffers = false;
+  bool polls = false;
   int64_t layer_nanos = 0;  // On `sim`.
 
  private:
@@ -189,6 +193,7 @@ TEST_P(CaptureTest, ReplaysAreExactAndWithinTheBudgetWhateverTheData) {
     job.recomputes = random() % 2 == 0;
     job.may_change = random() % 2 == 0;
     job.keeps_buffers = random() % 4 == 0;
+    job.polls = seed % 2 == 0;
     job.Steps(1 + static_cast<int>(random() % 4));
     job.policy->ResetPeaks();
     const Replay replay = job.Capture(1 + static_cast<int>(random() % 2));

@@ -6,7 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "ferry/autograd_hooks/saved_tensors.h"
+#include "ferry/autograd_hooks/tape.h"
+#include "ferry/tests/autograd_hooks/lent_value.h"
 #include "ferry/tests/autograd_hooks/toy_trainer.h"
 #include "ferry/tests/support/sim_test.h"
 #include "gtest/gtest.h"
@@ -194,6 +197,37 @@ TEST_F(HeldTensorsTest, ACopyThatStartsLateStillOverlapsCompute) {
   EXPECT_GE(toy.stats().offloaded_bytes, 5 * kMiB);
   EXPECT_EQ(toy.stats().offload_wait_ns, 0);
   EXPECT_LE(toy.peak_memory(), 3 * kMiB + kSize);
+}
+
+TEST_F(HeldTensorsTest, APollLetsWhatAGraphSavedLeaveDuringTheNextOne) {
+  // How long compute waits for offloading in a step, once it has a plan.
+  const auto waits = [&](bool polls) {
+    SavedTensors::Options options;
+    options.memory_limit.bytes = 11 * kMiB;
+    ToyTrainer toy(stream(), options);
+    internal::Tape graphs(toy.policy(), LendValue);
+    int64_t before = 0;
+    for (int step = 0; step < 6; ++step) {
+      before = toy.stats().offload_wait_ns;
+      Tape tape;
+      for (int graph = 0; graph < 6; ++graph) {
+        FERRY_EXPECT_OK(polls ? graphs.Poll(stream()) : absl::OkStatus());
+        const Tensor result = New(toy, 4 * kMiB);
+        const auto bytes = Write(result, step + graph, stream());
+        sim()->SpendStreamTime(stream(), 200'000);
+        tape.push_back({PackChanging(toy, result, stream()), bytes});
+      }
+      toy.Backward(tape);
+      toy.Verify();
+      FERRY_EXPECT_OK(ValueOrDie(toy.policy().Profile()).Validate());
+    }
+    EXPECT_EQ(toy.stats().saves, 36);
+    EXPECT_EQ(toy.stats().steps, 6);
+    EXPECT_EQ(toy.stats().steps_over_limit, 0);
+    return toy.stats().offload_wait_ns - before;
+  };
+  EXPECT_GT(waits(false), 100'000);
+  EXPECT_EQ(waits(true), 0);
 }
 
 TEST_F(HeldTensorsTest, ALaterUseSeesWhatAnEarlierOneWrote) {

@@ -172,6 +172,7 @@ std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call) {
   Pass* pass = Pass::Current();
   const bool is_graph =
       pass != nullptr && !op.handle.has_value() && pass->BeforeFunction();
+  if (is_graph) Unlocked([&] { pass->BeforeGraph(); });
   if (is_graph && inside == Inside::kNothing && !listener.needs_operators() &&
       !at::hasThreadLocalCallbacks()) {
     auto graph = std::make_unique<Outermost>();

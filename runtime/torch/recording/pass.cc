@@ -120,6 +120,12 @@ bool Pass::BeforeFunction() {
   return true;
 }
 
+void Pass::BeforeGraph() try {
+  Check(FerryTapePoll(tape(), runtime().CurrentStream()));
+} catch (const std::exception&) {
+  Fail(std::current_exception(), /*lasts=*/false);
+}
+
 FerryOperand Pass::ToOperand(Lendable& lendable, uint64_t identity) {
   const at::TensorBase& tensor = *lendable.tensor;
   return {identity, const_cast<void*>(tensor.storage().data()),

@@ -61,6 +61,9 @@ class Pass : public std::enable_shared_from_this<Pass> {
   // compiled graph. See Note [Marking hooks].
   bool BeforeFunction();
 
+  // Call it before a compiled graph runs. See FerryTapePoll.
+  void BeforeGraph();
+
   // Call it before anything writes to `tensor`. `as_input` is as for
   // FerryTapeOverwrite. Thread-safe.
   void BeforeOverwrite(const at::TensorBase& tensor, bool as_input);
