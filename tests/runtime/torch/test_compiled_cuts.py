@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import await_plan, saved_stats
 from quick_compiler import QuickCompiler
-from test_compiled import MIB, ROWS, WIDTH, Model, build, compile_blocks, gradients
+from test_compiled import MIB, ROWS, WIDTH, Model, attach, build, compile_blocks, gradients
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -114,6 +114,42 @@ def test_only_logits_outside_the_graph_have_it_cut_again(
     assert len(compiler.saved_bytes) == cuts_made
 
 
+def test_blocks_that_save_only_their_inputs_are_not_cut_again(device, monkeypatch):
+    compiler = QuickCompiler()
+    model = compile_blocks(build(device), backend=compiler)
+    rt = attach(model, MIB).runtime
+    gradients(model)
+    monkeypatch.setattr(ferry._C.Policy, "room", lambda policy: MIB // 4)
+    for _ in range(5):
+        gradients(model)
+        await_plan(rt)
+    assert len(compiler.saved_bytes) == 1
+
+
+def test_a_block_s_tensors_leave_before_the_next_block_runs(device):
+    seen = []
+
+    @torch.library.custom_op("ferry_tests::look", mutates_args=())
+    def look(x: torch.Tensor) -> torch.Tensor:
+        seen.append(saved_stats(rt)["offloaded_bytes"])
+        return x.clone()
+
+    look.register_fake(torch.empty_like)
+    look.register_autograd(lambda _, gradient: gradient)
+
+    class Looking(nn.Linear):
+        def forward(self, x):
+            return super().forward(look(x)).sin()
+
+    model = nn.Sequential(*(Looking(WIDTH, WIDTH) for _ in range(3)))
+    for block in model:
+        block.compile(backend=QuickCompiler())
+    config = 'saved_tensors { recompute: AUTO device_budget: "0" }'
+    rt = ferry.attach(model, memory_limit=None, config=config).runtime
+    model(torch.ones(ROWS, WIDTH))
+    assert seen[0] < seen[1] < seen[2]
+
+
 class Pyramid(Model):
     """As in a convolutional net, the later blocks have far smaller inputs."""
 
@@ -165,6 +201,22 @@ def test_a_cut_whose_working_tensors_barely_fit_is_avoided(monkeypatch):
     ferry.attach(model, memory_limit=7 * MIB)
     gradients(model)
     assert compiler.saved_bytes[0] >= usual[0]
+
+
+@pytest.mark.parametrize(("limit", "may_rest"), [(6 * MIB, True), (5 * MIB, False)])
+def test_a_first_cut_that_misses_by_less_than_the_estimate_s_error_may_rest(
+    monkeypatch, limit, may_rest
+):
+    chances, chance = [], cuts._Pricer._chance_to_rest
+    monkeypatch.setattr(cuts.Cut, "working_bytes", 4 * MIB)
+    monkeypatch.setattr(
+        cuts._Pricer, "_chance_to_rest", lambda *a: chances.append(chance(*a)) or chances[-1]
+    )
+    model = compile_blocks(build("cpu"), backend=QuickCompiler())
+    ferry.attach(model, memory_limit=limit)
+    gradients(model)
+    assert max(chances) < 0.5
+    assert (max(chances) > 0) == may_rest
 
 
 def test_resetting_the_peaks_does_not_change_a_later_cut(device):

@@ -33,6 +33,11 @@ class Survey:
     def is_uneven(self) -> bool:
         return max(self.inputs, default=0) > 2 * min(self.inputs, default=0) > 0
 
+    @property
+    def least_saved(self) -> int:
+        """What a pass would save if its blocks recomputed all that they can."""
+        return self.stem + sum(self.inputs) + self.head
+
     def begin(self) -> None:
         self.is_open, self._inputs, self._after = True, [], None
 

@@ -21,6 +21,8 @@ _SHARE_TO_RECUT = 0.4
 # Only passes that repeat can, so the surveyed ones must all have had one size.
 _NEAR_MISS = 1.15
 _STEADY_PASSES = 4
+# Blocks that save little more than their inputs have no leaner cut.
+_LEANEST = 1.1
 
 
 class Targets:
@@ -104,7 +106,8 @@ class Targets:
             self._most_in_use - self._in_use_at_cut > _GROWTH_TO_RECUT * target.room
             or room < _SHARE_TO_RECUT * expected
         )
-        must_move = is_tighter and room < min(target.room, live)
+        can_shrink = live > _LEANEST * self.survey.least_saved
+        must_move = is_tighter and can_shrink and room < min(target.room, live)
         is_unfair = self.survey.is_uneven and not target.block_inputs and live > room / 8
         runs_blocks_again = len(self.survey.inputs) > target.blocks and room < live
         return must_move or is_unfair or runs_blocks_again

@@ -29,7 +29,7 @@ _HIDDEN = 0.9
 # that just misses is made again. A later one leaves some of its room to be sure.
 _MANAGING_SECONDS = 20e-6
 _SURE_SHARE = 0.95
-# Working tensors cannot move, and may take this much more than their estimate.
+# Working tensors cannot move, and may differ from their estimate by this factor.
 WORKING_ERROR = 1.25
 # What a GPU computes in the time that it takes to read a byte.
 _FLOPS_PER_BYTE = 200
@@ -97,6 +97,17 @@ class _Pricer:
         share = _SURE_SHARE if self._target.earlier_cuts else 1
         return share * self._kept(cut) - self._input
 
+    def _chance_to_rest(self, cut: Cut) -> float:
+        """A first cut that just misses by the estimate of its working tensors may fit after all."""
+        if self._repeats < 2:
+            return 0
+        excess = (cut.saved_bytes - self.staying_bytes(cut)) * self._repeats
+        if excess <= 0:
+            return 1
+        is_estimate = self._target.free is not None and not self._target.earlier_cuts
+        error = (WORKING_ERROR - 1) * cut.working_bytes if is_estimate else 0
+        return (1 - excess / error) / 2 if excess < error else 0
+
     def price(self, cut: Cut) -> float:
         rates, saved, kept = self._rates, cut.saved_bytes + self._input, self._kept(cut)
         excess = max(cut.saved_bytes - self.free_bytes(cut), 0)
@@ -108,10 +119,9 @@ class _Pricer:
         impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
         if self._target.free is not None:
             impossible += max(WORKING_ERROR * cut.working_bytes - self._target.free, 0)
-        rests = self._repeats >= 2 and cut.saved_bytes <= self.staying_bytes(cut)
         return (
             costs.seconds(cut.backward.graph, rates)
-            + (0 if rests else len(cut.saved) * _MANAGING_SECONDS)
+            + (1 - self._chance_to_rest(cut)) * len(cut.saved) * _MANAGING_SECONDS
             + compressed * _CODEC_TRAFFIC / rates.memory
             + (2 * late + 20 * impossible) / rates.pcie
         )
