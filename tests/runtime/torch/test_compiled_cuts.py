@@ -144,8 +144,7 @@ def test_a_block_s_tensors_leave_before_the_next_block_runs(device):
     model = nn.Sequential(*(Looking(WIDTH, WIDTH) for _ in range(3)))
     for block in model:
         block.compile(backend=QuickCompiler())
-    config = 'saved_tensors { recompute: AUTO device_budget: "0" }'
-    rt = ferry.attach(model, memory_limit=None, config=config).runtime
+    rt = attach(model, 0).runtime
     model(torch.ones(ROWS, WIDTH))
     assert seen[0] < seen[1] < seen[2]
 

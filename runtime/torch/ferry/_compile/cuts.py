@@ -30,7 +30,7 @@ _HIDDEN = 0.9
 _MANAGING_SECONDS = 20e-6
 _SURE_SHARE = 0.95
 # Working tensors cannot move, and may differ from their estimate by this factor.
-WORKING_ERROR = 1.25
+_WORKING_ERROR = 1.25
 # What a GPU computes in the time that it takes to read a byte.
 _FLOPS_PER_BYTE = 200
 # With 0 the partitioner would keep nothing but the graph's inputs, not even those of its blocks.
@@ -65,6 +65,10 @@ class Cut:
     @functools.cached_property
     def working_bytes(self) -> int:
         return lifetimes.working_bytes(self.backward.graph)
+
+    @property
+    def most_working_bytes(self) -> float:
+        return _WORKING_ERROR * self.working_bytes
 
 
 class _Pricer:
@@ -105,7 +109,7 @@ class _Pricer:
         if excess <= 0:
             return 1
         is_estimate = self._target.free is not None and not self._target.earlier_cuts
-        error = (WORKING_ERROR - 1) * cut.working_bytes if is_estimate else 0
+        error = cut.most_working_bytes - cut.working_bytes if is_estimate else 0
         return (1 - excess / error) / 2 if excess < error else 0
 
     def price(self, cut: Cut) -> float:
@@ -118,7 +122,7 @@ class _Pricer:
         # Moving more is no cure for these.
         impossible = max(-kept, 0) + max(saved - kept - self._pinned, 0)
         if self._target.free is not None:
-            impossible += max(WORKING_ERROR * cut.working_bytes - self._target.free, 0)
+            impossible += max(cut.most_working_bytes - self._target.free, 0)
         return (
             costs.seconds(cut.backward.graph, rates)
             + (1 - self._chance_to_rest(cut)) * len(cut.saved) * _MANAGING_SECONDS

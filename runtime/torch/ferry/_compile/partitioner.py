@@ -63,10 +63,8 @@ class Partitioner(CustomPartitionerFn):
             cut = partition()
         may_move = not (config.triton.cudagraphs or config.cpp_wrapper)
         if active is not None and may_move:
-            if is_too_large := _is_too_large(
-                cut, target, target.room if target else active.room(), repeats
-            ):
-                moves.insert(cut, int(cuts.WORKING_ERROR * cut.working_bytes / share))
+            if is_too_large := _is_too_large(cut, active, target, repeats):
+                moves.insert(cut, int(cut.most_working_bytes / share))
             if is_too_large or (repeats < 2 and costs.size_of(weights) > active.room() / 4):
                 gradients.accumulate_early(cut)
         return cut.forward, cut.backward
@@ -92,11 +90,13 @@ def _activation_bytes(placeholders: list[torch.fx.Node]) -> float:
     return sum(sorted(costs.size_of([node]) for node in placeholders)[-2:]) / 2
 
 
-def _is_too_large(cut: Cut, target: scope.Target | None, room: int, repeats: float) -> bool:
+def _is_too_large(
+    cut: Cut, active: scope.Scope, target: scope.Target | None, repeats: float
+) -> bool:
     """Whether what a graph saves may not fit all at once, as it must if it leaves at the end."""
-    if target is None or target.free is None:
-        return cut.saved_bytes > room
+    if target is None:
+        return cut.saved_bytes > active.room()
     # A whole model needs the rest of the room for gradients, the loss and longer batches.
-    if repeats < 2:
-        return cut.saved_bytes > room / 4
+    if repeats < 2 and target.free is not None:
+        return cut.saved_bytes > target.room / 4
     return cut.saved_bytes > target.room_beside(cut.working_bytes)
