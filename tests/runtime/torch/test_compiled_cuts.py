@@ -72,9 +72,25 @@ def test_a_second_cut_does_not_use_up_the_recompile_limit(device):
     assert len(compiler.saved_bytes) == 2
 
 
-def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device):
+class WithMask(Model):
+    """Every block is given one large tensor beside its input."""
+
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers:
+            layer.forward = lambda x, _, forward=layer.forward: forward(x)
+
+    def forward(self, x):
+        mask = torch.zeros(10 * ROWS, WIDTH)
+        for layer in self.layers:
+            x = layer(x, mask)
+        return x
+
+
+@pytest.mark.parametrize("kind", [Model, WithMask])
+def test_graphs_are_cut_again_when_the_optimizer_takes_the_room(device, kind):
     compiler = QuickCompiler()
-    model = compile_blocks(build(device), backend=compiler)
+    model = compile_blocks(build(device, kind), backend=compiler)
     model.ballast = nn.Parameter(torch.zeros(MIB))
     optimizer = torch.optim.Adam(model.parameters())
     rt = ferry.attach(model, optimizer, memory_limit=25 * MIB).runtime
