@@ -35,6 +35,9 @@ struct RawSaves {
   // See FerrySavedTensorsRoom.
   static absl::StatusOr<size_t> Room(SavedTensors& policy);
 
+  // See FerrySavedTensorsEndBackward.
+  static void EndBackward(SavedTensors& policy);
+
   static SavedView& ViewOf(const SavedTensor& saved) { return *saved.view_; }
   static const std::shared_ptr<Store>& StoreOf(const SavedTensors& policy) {
     return policy.store_;

@@ -65,6 +65,10 @@ absl::StatusOr<size_t> internal::RawSaves::Room(SavedTensors& policy) {
   return policy.store_->Room();
 }
 
+void internal::RawSaves::EndBackward(SavedTensors& policy) {
+  policy.store_->EndBackward();
+}
+
 absl::StatusOr<Tensor> internal::RawSaves::Unpack(
     const SavedView* view, Stream& stream, const UnpackRequest& request) {
   if (view == nullptr) {

@@ -561,6 +561,12 @@ absl::StatusOr<size_t> Store::Room() {
   return std::min(room, options_.device_budget);
 }
 
+void Store::EndBackward() {
+  if (device().InForkedChild()) return;
+  const MutexLock lock(&mutex_);
+  if (learner_.meter().enabled()) learner_.meter().EndBackward();
+}
+
 absl::StatusOr<StepProfile> Store::Profile() {
   FenceSet outstanding;
   {

@@ -63,6 +63,7 @@ class Store : public std::enable_shared_from_this<Store> {
   void SetGauge(MemoryGauge gauge);
   // The budget, or Learner::Room if that is less.
   absl::StatusOr<size_t> Room();
+  void EndBackward();
   Tape::Interests interests() const { return interests_.load(); }
 
   absl::StatusOr<StepProfile> Profile();

@@ -117,6 +117,7 @@ absl::Status MemoryMeter::BeginStep(bool measure) {
     FERRY_RETURN_IF_ERROR(CheckLastStep(reading));
   }
   ++steps_;
+  awaits_backward_ = false;
   includes_saved_ = reading.includes_saved;
   top_ = std::max(top_, base);
   NoteBase();
@@ -182,12 +183,14 @@ std::optional<MemoryTrace> MemoryMeter::EndStep(size_t saved_bytes) {
   const auto is_over = [&](const MemoryTrace::Call& call) {
     return call.floor > Signed(limit_);
   };
-  if (std::exchange(disturbances_, reading.disturbances) !=
-      reading.disturbances) {
+  last_was_over_ = peak_at_end_ > std::max(peak_at_begin_, limit_) ||
+                   std::ranges::any_of(trace_.calls, is_over);
+  awaits_backward_ = std::exchange(disturbances_, reading.disturbances) ==
+                     reading.disturbances;
+  if (!awaits_backward_) {
     measure_next_ = true;
     measuring_ = false;
-  } else if (peak_at_end_ > std::max(peak_at_begin_, limit_) ||
-             std::ranges::any_of(trace_.calls, is_over)) {
+  } else if (last_was_over_) {
     ++steps_over_;
     measure_next_ = true;
   }
@@ -209,6 +212,20 @@ std::optional<MemoryTrace> MemoryMeter::EndStep(size_t saved_bytes) {
       std::ranges::max(last_.calls, {}, &MemoryTrace::Call::growth).growth;
   last_is_checked_ = false;
   return last_;
+}
+
+void MemoryMeter::EndBackward() {
+  if (!std::exchange(awaits_backward_, false)) return;
+  const MemoryReading reading = Read();
+  // A peak that has not risen may be from long before this step.
+  const size_t peak =
+      reading.peak_in_use > peak_at_end_ ? reading.peak_in_use : reading.in_use;
+  if (peak <= limit_ || reading.disturbances != disturbances_) return;
+  if (!last_was_over_) ++steps_over_;
+  measure_next_ = true;
+  if (!last_is_checked_) {
+    last_.calls.back().floor = std::max(last_.calls.back().floor, Signed(peak));
+  }
 }
 
 void MemoryMeter::BeginCall(bool is_use, std::optional<size_t> growth,

@@ -49,6 +49,10 @@ class MemoryMeter {
   // Returns the step's trace if it was measured.
   std::optional<MemoryTrace> EndStep(size_t saved_bytes);
 
+  // A step ends with its last save, but backward may go on allocating, as for
+  // an embedding's gradient. This adds that to a step that has just ended.
+  void EndBackward();
+
   // Sets the ceiling for one of the step's calls. `growth` is null if no
   // earlier step foretells it. `room` is MemoryModel's, and `saved_bytes` is
   // what the step has saved so far.
@@ -114,6 +118,8 @@ class MemoryMeter {
   MemoryTrace last_;  // The latest measured step.
   int64_t last_growth_ = 0;
   bool last_is_checked_ = true;
+  bool awaits_backward_ = false;  // An undisturbed step has just ended.
+  bool last_was_over_ = false;
 
   bool measuring_ = false;
   MemoryTrace trace_;

@@ -67,6 +67,10 @@ FerryError* FerrySavedTensorsRoom(FerrySavedTensors* policy, size_t* room) {
   return ferry::c_api::ToError(found.status());
 }
 
+void FerrySavedTensorsEndBackward(FerrySavedTensors* policy) {
+  ferry::internal::RawSaves::EndBackward(*policy->policy);
+}
+
 FerryTape* FerryTapeCreate(FerrySavedTensors* policy,
                            FerryOwner (*lend)(void* context)) {
   const ferry::SavedTensors::Options& options = policy->policy->options();

@@ -36,6 +36,10 @@ void FerrySavedTensorsSetGauge(FerrySavedTensors* policy,
 // the last step that was measured. SIZE_MAX if there is neither.
 FerryError* FerrySavedTensorsRoom(FerrySavedTensors* policy, size_t* room);
 
+// Call it when a backward pass ends. What that has allocated since its last
+// save was dropped is then held to the limit too.
+void FerrySavedTensorsEndBackward(FerrySavedTensors* policy);
+
 // Takes the operations of one thread's forward pass, and every write to their
 // operands, until FerrySavedTensorsSettle. Interests, Overwrite, Refute and
 // Sample may be called on any thread, and afterwards too.

@@ -181,6 +181,28 @@ TEST_P(MemoryLimitTest, FailsOnceIfNoPlanFits) {
   Step(toy, 8, kSize);
 }
 
+TEST_P(MemoryLimitTest, WhatBackwardAllocatesAfterItsLastSaveCounts) {
+  // Whether or not the step was over the limit before that, it counts once.
+  for (const size_t logits : {kSize, 21 * kSize}) {
+    ToyTrainer toy(stream(), Limit(20 * kSize));
+    Step(toy, 8, logits);
+    Allocate(toy, 50 * kSize);
+    internal::RawSaves::EndBackward(toy.policy());
+    EXPECT_EQ(toy.stats().steps_over_limit, 1);
+    FERRY_EXPECT_ERROR(toy.policy().Pack(toy.Make(*bytes_), stream()),
+                       kResourceExhausted, "working tensors 3.06 MiB");
+  }
+}
+
+TEST_P(MemoryLimitTest, APeakFromBeforeTheStepIsNotBackwards) {
+  ToyTrainer toy(stream(), Limit(20 * kSize));
+  Allocate(toy, 50 * kSize);
+  Step(toy, 8, kSize);
+  internal::RawSaves::EndBackward(toy.policy());
+  Step(toy, 8, kSize);
+  EXPECT_EQ(toy.stats().steps_over_limit, 0);
+}
+
 TEST_P(MemoryLimitTest,
        AStepThatACompilerHasDisturbedIsNotHeldAgainstLaterOnes) {
   ToyTrainer toy(stream(), Limit(20 * kSize));

@@ -165,14 +165,20 @@ void Pass::NoteMathSite(uint64_t site) {
   math_sites_.push_back(site);
 }
 
+void Pass::BeginBackward() {
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [weak = std::weak_ptr(policy_)] {
+        if (const auto policy = weak.lock()) {
+          FerrySavedTensorsEndBackward(policy->get());
+        }
+      });
+  StopWatchingIfSafe();
+}
+
 // The callback would slow backward, so it stays off if the program has no way
 // to write to a weight meanwhile.
 void Pass::StopWatchingIfSafe() {
-  const int task = torch::autograd::get_current_graph_task_id();
-  if (task == -1 || weights_.empty() || unpacked_task_.exchange(task) == task ||
-      RunsProgramCode()) {
-    return;
-  }
+  if (weights_.empty() || RunsProgramCode()) return;
   ++plain_backwards_;
   // A backward pass that raises does not call its callbacks, but destroys them.
   const auto resume = [weak = weak_from_this()](void*) {
@@ -189,7 +195,8 @@ void Pass::StopWatchingIfSafe() {
 // Whatever still has its bytes keeps them, in this step and in later ones.
 void Pass::BeforeUnpack() {
   ThrowIfFailed();
-  StopWatchingIfSafe();
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task != -1 && unpacked_task_.exchange(task) != task) BeginBackward();
   for (const uint64_t site : weights_.TakeSpoiltSites()) {
     FerryTapeRefute(tape(), site,
                     "a weight that it reads changes before backward");

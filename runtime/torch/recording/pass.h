@@ -89,6 +89,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
 
  private:
   static FerryOwner Lend(void* context);
+  void BeginBackward();
   void StopWatchingIfSafe();
 
   const std::shared_ptr<Policy> policy_;

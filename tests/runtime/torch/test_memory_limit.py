@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from helpers import assert_same_bits, await_plan, deterministic, saved_stats
+from quick_compiler import QuickCompiler
 from torch import nn
 from torch.nn import functional
 
@@ -149,6 +150,24 @@ def test_the_error_names_a_limit_that_would_do(device):
     peaks = job.run([1024] * 6, rt)
     limit = saved_stats(rt)["memory_limit_bytes"]
     assert 0.8 * limit < max(peaks) <= limit
+
+
+@pytest.mark.filterwarnings("ignore:a step went over")
+@pytest.mark.parametrize("is_one_graph", [False, True])
+def test_a_gradient_that_comes_after_the_last_saved_tensor_counts(device, is_one_graph):
+    torch.compiler.reset()
+    job = Job(device)
+    job.run([256])
+    model = nn.Sequential(nn.Embedding(40_000 * job.scale, 64), Block(64), Block(64)).to(device)
+    limit = job.memory.memory_allocated() + model[0].weight.nbytes * 3 // 4
+    rt = ferry.attach(model, memory_limit=limit).runtime
+    if is_one_graph:
+        model.compile(backend=QuickCompiler())
+    with pytest.raises(ferry.OutOfMemoryError, match="no plan fits"):
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.arange(256).to(device)).sum().backward()
+    assert saved_stats(rt)["steps_over_limit"] == 1
 
 
 def test_a_smaller_batch_goes_on_after_the_error(device):
