@@ -20,7 +20,8 @@ struct MemoryReading {
   // False if `in_use` leaves out the saved tensors.
   bool includes_saved = true;
   // Rises after allocations that later steps will not repeat, such as those of
-  // a compiler's benchmarks. No step is refused or counted because of them.
+  // a compiler's benchmarks. No step is refused or counted because of them,
+  // and a step after a rise is not expected to need what the last one did.
   uint64_t disturbances = 0;
   // How often it has had to empty its cache to find room.
   uint64_t retries = 0;

@@ -113,7 +113,8 @@ absl::Status MemoryMeter::BeginStep(bool measure) {
   measure |= std::exchange(measure_next_, false) || base > top_ + top_ / 64;
   if (measure) FERRY_RETURN_IF_ERROR(Resolve(reading));
   trace_ = {.base = std::max<int64_t>(base, 0)};
-  if (!std::exchange(last_is_checked_, true)) {
+  if (!std::exchange(last_is_checked_, true) &&
+      reading.disturbances == disturbances_) {
     FERRY_RETURN_IF_ERROR(CheckLastStep(reading));
   }
   ++steps_;

@@ -170,6 +170,23 @@ def test_a_gradient_that_comes_after_the_last_saved_tensor_counts(device, is_one
     assert saved_stats(rt)["steps_over_limit"] == 1
 
 
+@pytest.mark.sim
+@pytest.mark.filterwarnings("ignore:a step went over")
+def test_a_new_cut_is_not_refused_for_what_the_old_one_needed(device):
+    torch.compiler.reset()
+    gc.collect()
+    compiler, model = QuickCompiler(), nn.Sequential(*(Block(64) for _ in range(6))).to(device)
+    limit = torch.sim.memory_allocated() + (8 << 20)
+    ferry.attach(model, memory_limit=limit)
+    model.compile(backend=compiler)
+    for _ in range(5):
+        model.zero_grad()
+        torch.sim.reset_peak_memory_stats()
+        model(torch.ones(1024, 64).to(device).requires_grad_()).square().mean().backward()
+    assert len(compiler.saved_bytes) == 2
+    assert torch.sim.max_memory_allocated() <= limit
+
+
 def test_a_smaller_batch_goes_on_after_the_error(device):
     _, _, peak = plain(device, [128] * 2)
     job = Job(device)
