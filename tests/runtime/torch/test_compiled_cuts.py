@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import await_plan, saved_stats
 from quick_compiler import QuickCompiler
-from test_compiled import MIB, ROWS, WIDTH, Model, attach, build, compile_blocks, gradients
+from test_compiled import MIB, ROWS, WIDTH, Block, Model, attach, build, compile_blocks, gradients
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -216,6 +216,31 @@ def test_a_cut_whose_working_tensors_barely_fit_is_avoided(monkeypatch):
     ferry.attach(model, memory_limit=7 * MIB)
     gradients(model)
     assert compiler.saved_bytes[0] >= usual[0]
+
+
+class Chain(Block):
+    """It has several lean cuts."""
+
+    def forward(self, x):
+        for _ in range(3):
+            x = x + self.down(self.up(x)[:, : 2 * WIDTH].sin())
+        return x
+
+
+def test_a_cut_that_stays_is_found_if_lean_cuts_have_more_working_tensors(monkeypatch):
+    sizes = []
+
+    def working_bytes(cut):
+        sizes.append(cut.saved_bytes)
+        return 0 if cut.saved_bytes == sizes[0] else 4 * MIB
+
+    monkeypatch.setattr(cuts.Cut, "working_bytes", property(working_bytes))
+    monkeypatch.setattr(cuts, "_MANAGING_SECONDS", 1)
+    compiler, model = QuickCompiler(), build("cpu")
+    model.layers = nn.ModuleList(Chain() for _ in model.layers)
+    ferry.attach(compile_blocks(model, backend=compiler), memory_limit=9 * MIB)
+    gradients(model)
+    assert len(model.layers) * compiler.saved_bytes[0] < 5 * MIB
 
 
 @pytest.mark.parametrize(("limit", "may_rest"), [(6 * MIB, True), (5 * MIB, False)])

@@ -230,6 +230,9 @@ def choose(joint: GraphModule, partition: Callable[[], Cut], target: Target, rep
         cut.saved_bytes for cut in candidates if cut.saved_bytes > 1.1 * best.saved_bytes
     ]:
         try_budget(0.97 * min(larger) / usual.saved_bytes)
-    if best.saved_bytes > max(pricer.free_bytes(best), _LEAST_BUDGET * usual.saved_bytes):
+    # A lean cut has more working tensors than the usual one, so none so far may be able to stay.
+    is_leanest = best.saved_bytes == min(cut.saved_bytes for cut in candidates)
+    enough = pricer.staying_bytes if is_leanest and repeats >= 2 else pricer.free_bytes
+    if best.saved_bytes > max(enough(best), _LEAST_BUDGET * usual.saved_bytes):
         try_budget(0.97 * best.saved_bytes / usual.saved_bytes)
     return min(candidates, key=pricer.price)
