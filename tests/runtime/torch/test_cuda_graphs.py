@@ -65,6 +65,8 @@ class Job:
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
                 self.loss = self.step()
+        # PyTorch resets the random offset on the capture's stream, and no replay waits for that.
+        torch.cuda.synchronize()
         return torch.cuda.max_memory_allocated() - self.base
 
     def train(self, eagerly_too=True):

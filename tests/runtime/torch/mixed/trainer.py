@@ -398,6 +398,8 @@ class Trainer:
             self.kept.append(graph := torch.cuda.CUDAGraph())
             with torch.cuda.graph(graph):
                 passes()
+            # PyTorch resets the random offset on the capture's stream, and no replay waits for that.
+            synchronize(self.device)
             replay = graph.replay
         for index in range(2):
             inputs.mul_(-0.5)
