@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    ZERO_BUDGET,
     assert_same_bits,
     deterministic,
     recomputed_names,
@@ -22,6 +21,12 @@ from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 
 import ferry
+
+# With ample pinned memory, measured times would decide what is recomputed.
+MUST_RECOMPUTE = {
+    "saved_tensors": {"device_budget": "0", "recompute": "AUTO"},
+    "pinned_pool": {"limit": "2MiB"},
+}
 
 
 def train(kind, device, hooks, compiler=None, offload=lambda optimizer: None):
@@ -79,11 +84,13 @@ def main():
                 assert rt.stats()["transfer"]["download"]["bulk_bytes"] > 0
 
             # With no blocks named, only FSDP's freeing of weights shows where its units end.
-            rt = runtime(device, 0, recompute="AUTO")
+            rt = ferry.Runtime(MUST_RECOMPUTE, device)
             assert_same_bits(train(kind, device, lambda _, rt=rt: rt.saved_tensors()), expected)
             assert {"addmm", "tanh"} <= recomputed_names(rt)
 
-            attach = functools.cache(lambda model: ferry.attach(model, **ZERO_BUDGET))
+            attach = functools.cache(
+                lambda model: ferry.attach(model, memory_limit=None, config=MUST_RECOMPUTE)
+            )
             handles = []
 
             def attached(model, attach=attach, handles=handles):
@@ -98,7 +105,7 @@ def main():
             assert_same_bits(train(kind, device, attached, compiler), expected)
             assert compiler.saved_bytes
             assert saved_stats(handles[-1].runtime)["offloaded_bytes"] > 0
-    report["pinned_limit"] = rt.stats()["pinned_pool"]["limit_bytes"]
+    report["pinned_limit"] = runtime(device).stats()["pinned_pool"]["limit_bytes"]
     Path(folder, f"{distributed.get_rank()}.json").write_text(json.dumps(report))
     distributed.destroy_process_group()
 

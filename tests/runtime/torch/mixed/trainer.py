@@ -398,7 +398,7 @@ class Trainer:
             self.kept.append(graph := torch.cuda.CUDAGraph())
             with torch.cuda.graph(graph):
                 passes()
-            # PyTorch resets the random offset on the capture's stream, and no replay waits for that.
+            # No replay waits for PyTorch to reset the random offset on the capture's stream.
             synchronize(self.device)
             replay = graph.replay
         for index in range(2):
