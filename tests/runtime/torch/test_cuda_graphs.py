@@ -65,7 +65,7 @@ class Job:
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
                 self.loss = self.step()
-        # PyTorch resets the random offset on the capture's stream, and no replay waits for that.
+        # No replay waits for PyTorch to reset the random offset on the capture's stream.
         torch.cuda.synchronize()
         return torch.cuda.max_memory_allocated() - self.base
 
@@ -160,8 +160,12 @@ def test_backward_outside_the_graph_is_refused(device):
             loss.backward()
 
 
-def test_inductor_s_own_graphs_are_cut_to_fit(device):
-    def run(share=None, need=0):
+# The first cut does not count cuBLAS's workspace, so at the lower share it may be made again.
+@pytest.mark.filterwarnings("ignore:a step went over")
+@pytest.mark.parametrize(("share", "first_that_fits"), [(0.85, 1), (0.7, 3)])
+def test_inductor_s_own_graphs_are_cut_to_fit(device, share, first_that_fits):
+    def run(room=None):
+        """Returns the rise in memory in each step. The second step of a cut records its graphs."""
         torch.compiler.reset()
         job = Job(device)
         job.model.eval()
@@ -170,20 +174,21 @@ def test_inductor_s_own_graphs_are_cut_to_fit(device):
             weight.grad = torch.zeros_like(weight)
         for block in job.model.layers:
             block.compile(mode="reduce-overhead")
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        if share:
-            ferry.attach(job.model, memory_limit=torch.cuda.memory_allocated() + int(share * need))
-        losses = []
-        for _ in range(6):
+        torch._C._cuda_clearCublasWorkspaces()
+        base, rises, losses = torch.cuda.memory_allocated(), [], []
+        if room:
+            ferry.attach(job.model, memory_limit=base + room)
+        for _ in range(7):
             torch.compiler.cudagraph_mark_step_begin()
+            torch.cuda.reset_peak_memory_stats()
             losses.append(job.step().item())
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved() - before, losses
+            rises.append(torch.cuda.max_memory_allocated() - base)
+        return rises, losses
 
-    need, expected = run()
-    used, losses = run(0.7, need)
+    needs, expected = run()
+    room = int(share * needs[1])
+    rises, losses = run(room)
     torch.compiler.reset()
-    assert used < 0.8 * need
+    assert room / 2 < max(rises[first_that_fits:]) <= room
     # Another cut fuses other operations.
     assert losses == pytest.approx(expected, rel=0.02)

@@ -187,6 +187,28 @@ def test_a_new_cut_is_not_refused_for_what_the_old_one_needed(device):
     assert torch.sim.max_memory_allocated() <= limit
 
 
+@pytest.mark.sim
+@pytest.mark.filterwarnings("ignore:a step went over")
+def test_blocks_whose_tensors_cannot_move_are_cut_again_if_they_pass_the_limit(device):
+    torch.compiler.reset()
+    gc.collect()
+    compiler, model = QuickCompiler(), nn.Sequential(*(Block(64) for _ in range(6))).to(device)
+    for block in model:
+        block.compile(backend=compiler)
+    limit = torch.sim.memory_allocated() + (23 << 19)
+    rt = ferry.attach(model, memory_limit=limit).runtime
+    workspace = torch.empty(0).to(device)
+    for _ in range(6):
+        model.zero_grad()
+        torch.sim.reset_peak_memory_stats()
+        with rt.scope("all", "keep"):
+            model(torch.ones(1024, 64).to(device).requires_grad_()).square().mean().backward()
+        if not workspace.numel():
+            workspace = torch.empty(5 << 16).to(device)
+    assert len(compiler.saved_bytes) == 2
+    assert torch.sim.max_memory_allocated() <= limit
+
+
 def test_a_smaller_batch_goes_on_after_the_error(device):
     _, _, peak = plain(device, [128] * 2)
     job = Job(device)

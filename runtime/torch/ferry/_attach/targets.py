@@ -36,7 +36,7 @@ class Targets:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._target: Target | None = None
-        self._recuts = self._in_use_at_cut = self._most_in_use = self._moved = 0
+        self._recuts = self._in_use_at_cut = self._most_in_use = self._moved = self._over = 0
         self._ceiling: int | None = None
         self._largest_batches: dict[object, int] = {}
         self.survey = Survey(lambda: runtime._policy.counts()[3])
@@ -62,6 +62,9 @@ class Targets:
             self._ceiling = room + self._most_in_use
         moved = moved_bytes(saved)
         has_moved, self._moved = moved > self._moved, moved
+        over = saved["steps_over_limit"]
+        # The tensors of Inductor's CUDA graphs cannot move, so only a leaner cut can help.
+        is_stuck, self._over = over > self._over and not has_moved, over
         is_measured = saved["step_need_bytes"] > 0
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
@@ -72,7 +75,7 @@ class Targets:
             live = max(saved["peak_live_bytes"], self.survey.most_saved)
             if has_limit and has_moved and self._is_near_miss(room, live):
                 room = min(room, live)
-            elif not self._is_outdated(self._target, room, live):
+            elif not self._is_outdated(self._target, room, live, is_stuck):
                 return self._target
             self._recuts += 1
         self._in_use_at_cut = self._most_in_use
@@ -99,7 +102,7 @@ class Targets:
         is_steady = self.survey.equal_passes >= _STEADY_PASSES
         return is_steady and not self._recuts and room / _NEAR_MISS < live < room * _NEAR_MISS
 
-    def _is_outdated(self, target: Target, room: int, live: int) -> bool:
+    def _is_outdated(self, target: Target, room: int, live: int, is_stuck: bool) -> bool:
         # The cut has allowed for the graph's own working tensors, among which may be the logits.
         expected = target.room_beside(self._runtime._policy.graph_working_bytes())
         is_tighter = (
@@ -107,7 +110,7 @@ class Targets:
             or room < _SHARE_TO_RECUT * expected
         )
         can_shrink = live > _LEANEST * self.survey.least_saved
-        must_move = is_tighter and can_shrink and room < min(target.room, live)
+        must_move = (is_tighter or is_stuck) and can_shrink and room < min(target.room, live)
         is_unfair = self.survey.is_uneven and not target.block_inputs and live > room / 8
         runs_blocks_again = len(self.survey.inputs) > target.blocks and room < live
         return must_move or is_unfair or runs_blocks_again
