@@ -22,11 +22,15 @@ from torch.distributed.fsdp import fully_shard
 
 import ferry
 
-# With ample pinned memory, measured times would decide what is recomputed.
-MUST_RECOMPUTE = {
-    "saved_tensors": {"device_budget": "0", "recompute": "AUTO"},
-    "pinned_pool": {"limit": "2MiB"},
-}
+
+def recomputing(kind):
+    """With ample pinned memory, measured times would decide what is recomputed."""
+    # On one rank, FSDP2 gathers its weights by copies, whose inputs Ferry keeps too.
+    limit = "6MiB" if kind == "fsdp2" and distributed.get_world_size() == 1 else "2MiB"
+    return {
+        "saved_tensors": {"device_budget": "0", "recompute": "AUTO"},
+        "pinned_pool": {"limit": limit},
+    }
 
 
 def train(kind, device, hooks, compiler=None, offload=lambda optimizer: None):
@@ -84,12 +88,12 @@ def main():
                 assert rt.stats()["transfer"]["download"]["bulk_bytes"] > 0
 
             # With no blocks named, only FSDP's freeing of weights shows where its units end.
-            rt = ferry.Runtime(MUST_RECOMPUTE, device)
+            rt = ferry.Runtime(recomputing(kind), device)
             assert_same_bits(train(kind, device, lambda _, rt=rt: rt.saved_tensors()), expected)
             assert {"addmm", "tanh"} <= recomputed_names(rt)
 
             attach = functools.cache(
-                lambda model: ferry.attach(model, memory_limit=None, config=MUST_RECOMPUTE)
+                functools.partial(ferry.attach, memory_limit=None, config=recomputing(kind))
             )
             handles = []
 

@@ -63,8 +63,7 @@ class Targets:
         moved = moved_bytes(saved)
         has_moved, self._moved = moved > self._moved, moved
         over = saved["steps_over_limit"]
-        # The tensors of Inductor's CUDA graphs cannot move, so only a leaner cut can help.
-        is_stuck, self._over = over > self._over and not has_moved, over
+        went_over, self._over = over > self._over, over
         is_measured = saved["step_need_bytes"] > 0
         has_limit = saved["memory_limit_bytes"] > 0
         if saved["recompute"] != "AUTO" or not (has_limit or saved["device_budget"] != "unlimited"):
@@ -73,6 +72,8 @@ class Targets:
             if not is_measured or self._recuts == _MAX_RECUTS:
                 return self._target
             live = max(saved["peak_live_bytes"], self.survey.most_saved)
+            # The tensors of Inductor's CUDA graphs cannot move, so only a leaner cut can help.
+            is_stuck = went_over and saved["peak_excess_bytes"] > (live - room) / 2
             if has_limit and has_moved and self._is_near_miss(room, live):
                 room = min(room, live)
             elif not self._is_outdated(self._target, room, live, is_stuck):
