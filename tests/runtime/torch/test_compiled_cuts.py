@@ -203,14 +203,20 @@ def test_tensors_that_one_kernel_makes_count_as_working_at_once():
     assert [lifetimes.working_bytes(g.graph) / x.nbytes for g in graphs] == [5, 3]
 
 
-def test_a_cut_whose_working_tensors_barely_fit_is_avoided(monkeypatch):
-    usual = []
+def give_lean_cuts_working_tensors(monkeypatch, size):
+    """Returns a list that will have what each cut saves, with PyTorch's usual one first."""
+    saved = []
 
     def working_bytes(cut):
-        usual.append(cut.saved_bytes)
-        return 0 if cut.saved_bytes == usual[0] else 5 * MIB
+        saved.append(cut.saved_bytes)
+        return 0 if cut.saved_bytes == saved[0] else size
 
     monkeypatch.setattr(cuts.Cut, "working_bytes", property(working_bytes))
+    return saved
+
+
+def test_a_cut_whose_working_tensors_barely_fit_is_avoided(monkeypatch):
+    usual = give_lean_cuts_working_tensors(monkeypatch, 5 * MIB)
     compiler = QuickCompiler()
     model = compile_blocks(build("cpu"), backend=compiler)
     ferry.attach(model, memory_limit=7 * MIB)
@@ -228,13 +234,7 @@ class Chain(Block):
 
 
 def test_a_cut_that_stays_is_found_if_lean_cuts_have_more_working_tensors(monkeypatch):
-    sizes = []
-
-    def working_bytes(cut):
-        sizes.append(cut.saved_bytes)
-        return 0 if cut.saved_bytes == sizes[0] else 4 * MIB
-
-    monkeypatch.setattr(cuts.Cut, "working_bytes", property(working_bytes))
+    give_lean_cuts_working_tensors(monkeypatch, 4 * MIB)
     monkeypatch.setattr(cuts, "_MANAGING_SECONDS", 1)
     compiler, model = QuickCompiler(), build("cpu")
     model.layers = nn.ModuleList(Chain() for _ in model.layers)

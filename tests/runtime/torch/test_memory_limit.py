@@ -170,19 +170,28 @@ def test_a_gradient_that_comes_after_the_last_saved_tensor_counts(device, is_one
     assert saved_stats(rt)["steps_over_limit"] == 1
 
 
+def fresh_blocks(device):
+    """What earlier tests have left would add to the room once it was freed."""
+    torch.compiler.reset()
+    gc.collect()
+    return nn.Sequential(*(Block(64) for _ in range(6))).to(device)
+
+
+def measured_step(model, device):
+    model.zero_grad()
+    torch.sim.reset_peak_memory_stats()
+    model(torch.ones(1024, 64).to(device).requires_grad_()).square().mean().backward()
+
+
 @pytest.mark.sim
 @pytest.mark.filterwarnings("ignore:a step went over")
 def test_a_new_cut_is_not_refused_for_what_the_old_one_needed(device):
-    torch.compiler.reset()
-    gc.collect()
-    compiler, model = QuickCompiler(), nn.Sequential(*(Block(64) for _ in range(6))).to(device)
+    compiler, model = QuickCompiler(), fresh_blocks(device)
     limit = torch.sim.memory_allocated() + (8 << 20)
     ferry.attach(model, memory_limit=limit)
     model.compile(backend=compiler)
     for _ in range(5):
-        model.zero_grad()
-        torch.sim.reset_peak_memory_stats()
-        model(torch.ones(1024, 64).to(device).requires_grad_()).square().mean().backward()
+        measured_step(model, device)
     assert len(compiler.saved_bytes) == 2
     assert torch.sim.max_memory_allocated() <= limit
 
@@ -190,19 +199,15 @@ def test_a_new_cut_is_not_refused_for_what_the_old_one_needed(device):
 @pytest.mark.sim
 @pytest.mark.filterwarnings("ignore:a step went over")
 def test_blocks_whose_tensors_cannot_move_are_cut_again_if_they_pass_the_limit(device):
-    torch.compiler.reset()
-    gc.collect()
-    compiler, model = QuickCompiler(), nn.Sequential(*(Block(64) for _ in range(6))).to(device)
+    compiler, model = QuickCompiler(), fresh_blocks(device)
     for block in model:
         block.compile(backend=compiler)
     limit = torch.sim.memory_allocated() + (23 << 19)
     rt = ferry.attach(model, memory_limit=limit).runtime
     workspace = torch.empty(0).to(device)
     for _ in range(6):
-        model.zero_grad()
-        torch.sim.reset_peak_memory_stats()
         with rt.scope("all", "keep"):
-            model(torch.ones(1024, 64).to(device).requires_grad_()).square().mean().backward()
+            measured_step(model, device)
         if not workspace.numel():
             workspace = torch.empty(5 << 16).to(device)
     assert len(compiler.saved_bytes) == 2

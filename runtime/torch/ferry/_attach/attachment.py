@@ -301,6 +301,7 @@ class Attachment:
             self._room.update(stats["saved_tensors"])
             if runtime._policy.runs_graphs() and target != self._resting._target:
                 self._room.forget()
+                # Now, or the next step could be refused for what the old graphs needed.
                 runtime._policy.note_compilation()
             self._context._target = self._resting._target = target
             if done >= _TIMED_PASS - 1:
