@@ -116,15 +116,30 @@ struct Entered {
 };
 thread_local std::vector<Entered> entered;
 
+// What every pass calls, looked up once and kept for good.
+struct Lookups {
+  Lookups() {
+    const py::object autograd = py::module_::import("torch._C._autograd");
+    push = py::getattr(autograd, "_push_saved_tensors_default_hooks").release();
+    pop = py::getattr(autograd, "_pop_saved_tensors_default_hooks").release();
+  }
+
+  py::handle push;
+  py::handle pop;
+  py::handle begin_graphs = PyUnicode_InternFromString("_begin_graphs");
+  py::handle end_graphs = PyUnicode_InternFromString("_end_graphs");
+  py::handle saver = PyUnicode_InternFromString("_saver");
+  py::handle pack_hook = PyUnicode_InternFromString("pack_hook");
+  py::handle unpack_hook = PyUnicode_InternFromString("unpack_hook");
+};
+
 // SavedTensors.__enter__ and __exit__. Each runs Python code only while its
 // hooks are off PyTorch's stack, so Ctrl-C cannot leave them there.
-py::object EnterSaving(py::object context) {
-  const py::object autograd = py::module_::import("torch._C._autograd");
-  const py::object push = autograd.attr("_push_saved_tensors_default_hooks");
-  const py::object marking = context.attr("_begin_graphs")();
-  auto& saver = context.attr("_saver").cast<Saver&>();
-  push(context.attr("pack_hook"), context.attr("unpack_hook"));
-  if (!marking.is_none()) push(*marking);
+py::object EnterSaving(const Lookups& names, py::object context) {
+  const py::object marking = context.attr(names.begin_graphs)();
+  auto& saver = context.attr(names.saver).cast<Saver&>();
+  names.push(context.attr(names.pack_hook), context.attr(names.unpack_hook));
+  if (!marking.is_none()) names.push(*marking);
   entered.push_back({&saver, !marking.is_none()});
   {
     const py::gil_scoped_release release;
@@ -133,20 +148,19 @@ py::object EnterSaving(py::object context) {
   return context;
 }
 
-void ExitSaving(const py::object& context, const py::args& exception) {
-  const py::object autograd = py::module_::import("torch._C._autograd");
-  const py::object pop = autograd.attr("_pop_saved_tensors_default_hooks");
-  auto& saver = context.attr("_saver").cast<Saver&>();
+void ExitSaving(const Lookups& names, const py::object& context,
+                const py::args& exception) {
+  auto& saver = context.attr(names.saver).cast<Saver&>();
   const auto latest = std::ranges::find(entered.rbegin(), entered.rend(),
                                         &saver, &Entered::saver);
   // What is on top says nothing: after an exception, a checkpoint's hooks stay
   // there until its frame is freed, and it then pops whatever is left.
-  pop();
+  names.pop();
   if (latest != entered.rend()) {
-    if (latest->is_marked) pop();
+    if (latest->is_marked) names.pop();
     entered.erase(std::next(latest).base());
   }
-  const auto end_graphs = [&] { context.attr("_end_graphs")(); };
+  const auto end_graphs = [&] { context.attr(names.end_graphs)(); };
   try {
     FinishSaving(saver, !exception.empty() && !exception[0].is_none());
   } catch (...) {
@@ -218,6 +232,10 @@ void BindSavedTensors(py::module_& module) {
           "in_use",
           [](const Policy& policy) { return policy.gauge().Read().in_use; },
           py::call_guard<py::gil_scoped_release>())
+      .def(
+          "allocator_retries",
+          [](const Policy& policy) { return policy.gauge().Read().retries; },
+          py::call_guard<py::gil_scoped_release>())
       .def("room", &Room)
       .def("runs_graphs", &Policy::runs_graphs)
       .def("graph_working_bytes", &Policy::graph_working_bytes)
@@ -248,8 +266,15 @@ void BindSavedTensors(py::module_& module) {
       .def("close", [](PlacementScope& scope) { scope.scope.reset(); });
   module.def("innermost_saver", &InnermostSaver);
   module.def("set_marking_unpack", &SetMarkingUnpack);
-  module.attr("enter_saving") = AsMethod(py::cpp_function(&EnterSaving));
-  module.attr("exit_saving") = AsMethod(py::cpp_function(&ExitSaving));
+  const Lookups names;
+  module.attr("enter_saving") =
+      AsMethod(py::cpp_function([names](py::object context) {
+        return EnterSaving(names, std::move(context));
+      }));
+  module.attr("exit_saving") = AsMethod(py::cpp_function(
+      [names](const py::object& context, const py::args& exception) {
+        ExitSaving(names, context, exception);
+      }));
   module.attr("unpack_hook") = MakeUnpackHook();
 }
 

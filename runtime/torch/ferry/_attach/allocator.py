@@ -45,15 +45,13 @@ class Cache:
         self._device = device
         self._retries: int | None = None
 
-    def fill_after_retries(self, limit: int) -> None:
+    def fill_after_retries(self, retries: int, limit: int) -> None:
         """For a moment it allocates up to `limit` in all."""
-        device = self._device
-        share = torch.cuda.get_per_process_memory_fraction(device)
-        if share >= 1 or torch.cuda.is_current_stream_capturing():
+        if retries == self._retries or torch.cuda.is_current_stream_capturing():
             return
-        stats = torch.cuda.memory_stats_as_nested_dict(device)
-        before, self._retries = self._retries, stats["num_alloc_retries"]
-        if before in (None, self._retries):
+        device, before, self._retries = self._device, self._retries, retries
+        share = torch.cuda.get_per_process_memory_fraction(device)
+        if before is None or share >= 1:
             return
         free, total = torch.cuda.mem_get_info(device)
         # Other processes and libraries need some of the card too.

@@ -272,7 +272,7 @@ class Attachment:
         self._to_place = None
 
     def _follow_device(self, inputs: Any) -> None:
-        first = next(self._model.parameters(), None)
+        first = structure.first_parameter(self._model)
         device = self._runtime.device
         if device.type == "cpu" or not (first is None or first.is_cpu or first.device == device):
             now = structure.device_of([*self._model.parameters(), *_tree.tensors(inputs)])
@@ -289,7 +289,7 @@ class Attachment:
 
         self._passes += 1
         if self._cache is not None:
-            self._cache.fill_after_retries(self._room.limit)
+            self._cache.fill_after_retries(runtime._policy.allocator_retries(), self._room.limit)
         in_use = runtime._policy.in_use()
         self._targets.begin_pass(in_use)
         done = self._passes - 1

@@ -52,6 +52,11 @@ class Target:
     stem: int
     earlier_cuts: int
 
+    @functools.cached_property
+    def hooks(self) -> tuple[object, object]:
+        """The saved-tensor hooks that mark the graphs which are cut for it."""
+        return _marking_pack(self), _marking_unpack()
+
     def scaled(self, share: float) -> Target:
         """For a batch of that share of the size."""
         names = ("room", "free", "pinned", "block_inputs", "stem")
@@ -96,25 +101,18 @@ def _marking_pack(target: Target) -> torch.fx.GraphModule:
     return _identity()
 
 
-def _graphs_compiled() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-
-
 class Scope:
     """One forward pass.
 
     Attributes:
         target: None if graphs keep PyTorch's own cut.
         batch_share: The size of its batch over that of the largest so far, if that is known.
-        hooks: The saved-tensor hooks that go on top of Ferry's, if any do.
     """
 
-    def __init__(self, policy: _C.Policy, pack: object, target: Target | None) -> None:
-        self._policy, self.target = policy, target
-        self.batch_share: float | None = None
-        self.hooks = (_marking_pack(target), _marking_unpack()) if target else None
-        self._pack, self._top = pack, self.hooks[0] if self.hooks else pack
-        self._graphs = _graphs_compiled()
+    batch_share: float | None = None
+
+    def __init__(self, policy: _C.Policy, pack: object, target: Target | None, graphs: int) -> None:
+        self._policy, self.target, self._pack, self._graphs = policy, target, pack, graphs
 
     def room(self) -> int:
         """The bytes that saved tensors may take."""
@@ -127,6 +125,46 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_autograd: Any = torch._C._autograd
+
+
+class _Compiler:
+    """The compiler's settings. Every pass changes them, so what it needs is looked up once."""
+
+    def __init__(self) -> None:
+        from ferry._compile.partitioner import Partitioner
+
+        self._partitioner = Partitioner
+        self._config: Any = torch._inductor.config
+        self.counters = torch._dynamo.utils.counters
+        # Newer versions of PyTorch keep a setting for each thread.
+        override = self._config._config["custom_partitioner_fn"].user_override
+        self._is_shared = not isinstance(override, contextvars.ContextVar)
+
+    def adopt(self, scope: Scope) -> None:
+        with _lock:
+            if self._is_shared:
+                _open.add(scope)
+            installed = self._config.custom_partitioner_fn
+            if type(installed) is not self._partitioner:
+                self._config.custom_partitioner_fn = installed = self._partitioner(installed)
+            # The graphs of earlier cuts would use up the limit, and blocks would then run eagerly.
+            if scope.target and scope.target.earlier_cuts and installed.recompile_limit is None:
+                installed.recompile_limit = torch._dynamo.config.recompile_limit
+                torch._dynamo.config.recompile_limit *= 1 + scope.target.earlier_cuts
+
+    def release(self, scope: Scope) -> None:
+        with _lock:
+            _open.discard(scope)
+            installed = self._config.custom_partitioner_fn
+            is_needed = _open if self._is_shared else _thread.scopes
+            if not is_needed and type(installed) is self._partitioner:
+                if installed.recompile_limit is not None:
+                    torch._dynamo.config.recompile_limit = installed.recompile_limit
+                self._config.custom_partitioner_fn = installed.replaced
+
+
+_compiler = functools.cache(_Compiler)
 # Where Inductor's setting is the process's, the last scope to close on any thread takes it back.
 _open: weakref.WeakSet[Scope] = weakref.WeakSet()
 _lock = threading.RLock()
@@ -134,50 +172,35 @@ _lock = threading.RLock()
 
 def current() -> Scope | None:
     """The scope whose hooks are innermost. Those of a checkpoint, say, hide it."""
-    autograd: Any = torch._C._autograd
-    hooks = _thread.scopes and autograd._top_saved_tensors_default_hooks(True)
-    return _thread.scopes[-1] if hooks and hooks[0] is _thread.scopes[-1]._top else None
+    if not (hooks := _thread.scopes and _autograd._top_saved_tensors_default_hooks(True)):
+        return None
+    scope = _thread.scopes[-1]
+    return scope if hooks[0] is (scope.target.hooks[0] if scope.target else scope._pack) else None
 
 
 def begin(policy: _C.Policy, pack: object, target: Target | None) -> tuple[object, object] | None:
-    """Opens a scope for Ferry's hook `pack`, if the compiler is loaded. Returns its `hooks`."""
+    """Opens a scope for Ferry's hook `pack`, if the compiler is loaded.
+
+    Returns the saved-tensor hooks that go on top of Ferry's, if any do.
+    """
     if "torch._inductor.config" not in sys.modules or "torch._dynamo" not in sys.modules:
         return None
-    from ferry._compile.partitioner import Partitioner
-
-    autograd: Any = torch._C._autograd
-    if not autograd._top_saved_tensors_default_hooks(True):
-        _thread.scopes.clear()  # Ctrl-C has left them open.
-    scope = Scope(policy, pack, target)
-    _thread.scopes.append(scope)
-    config: Any = torch._inductor.config
-    with _lock:
-        _open.add(scope)
-        installed = config.custom_partitioner_fn
-        if not isinstance(installed, Partitioner):
-            config.custom_partitioner_fn = installed = Partitioner(installed)
-        # The graphs of earlier cuts would use up the limit, and blocks would then run eagerly.
-        if target is not None and target.earlier_cuts and installed.recompile_limit is None:
-            installed.recompile_limit = torch._dynamo.config.recompile_limit
-            torch._dynamo.config.recompile_limit *= 1 + target.earlier_cuts
-    return scope.hooks
+    compiler, scopes = _compiler(), _thread.scopes
+    if scopes and not _autograd._top_saved_tensors_default_hooks(True):
+        scopes.clear()  # Ctrl-C has left them open.
+    scopes.append(Scope(policy, pack, target, compiler.counters["stats"]["unique_graphs"]))
+    compiler.adopt(scopes[-1])
+    return target.hooks if target else None
 
 
 def end(pack: object) -> None:
     """Closes its latest scope, and any that Ctrl-C has left open inside that."""
-    scope = next((scope for scope in reversed(_thread.scopes) if scope._pack is pack), None)
-    if scope is None:
-        return
-    del _thread.scopes[_thread.scopes.index(scope) :]
-    config: Any = torch._inductor.config
-    with _lock:
-        _open.discard(scope)
-        installed = config.custom_partitioner_fn
-        # Newer versions of PyTorch keep a setting for each thread.
-        override = config._config["custom_partitioner_fn"].user_override
-        if not (_thread.scopes if isinstance(override, contextvars.ContextVar) else _open):
-            if (limit := getattr(installed, "recompile_limit", None)) is not None:
-                torch._dynamo.config.recompile_limit = limit
-            config.custom_partitioner_fn = getattr(installed, "replaced", installed)
-    if _graphs_compiled() != scope._graphs:
-        scope._policy.note_compilation()
+    scopes = _thread.scopes
+    for scope in reversed(scopes):
+        if scope._pack is pack:
+            del scopes[scopes.index(scope) :]
+            compiler = _compiler()
+            compiler.release(scope)
+            if compiler.counters["stats"]["unique_graphs"] != scope._graphs:
+                scope._policy.note_compilation()
+            return
