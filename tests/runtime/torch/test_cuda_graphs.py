@@ -176,9 +176,10 @@ def test_inductor_s_own_graphs_are_cut_to_fit(device, share, first_that_fits):
             block.compile(mode="reduce-overhead")
         torch._C._cuda_clearCublasWorkspaces()
         base, rises, losses = torch.cuda.memory_allocated(), [], []
-        if room:
-            ferry.attach(job.model, memory_limit=base + room)
+        handle = room and ferry.attach(job.model, memory_limit=base + room)
         for _ in range(7):
+            if handle:
+                handle.runtime.reset_peaks()
             torch.compiler.cudagraph_mark_step_begin()
             torch.cuda.reset_peak_memory_stats()
             losses.append(job.step().item())

@@ -252,6 +252,7 @@ class Attachment:
             if thread.context is None:
                 thread.opener = None
         self._room.end_pass()
+        self._targets.end_pass()
 
     def _start(self, device: torch.device) -> None:
         runtime = Runtime(self._config, device)

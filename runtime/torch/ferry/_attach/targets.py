@@ -37,6 +37,7 @@ class Targets:
         self._runtime = runtime
         self._target: Target | None = None
         self._recuts = self._in_use_at_cut = self._most_in_use = self._moved = self._over = 0
+        self._most_excess = 0
         self._ceiling: int | None = None
         self._largest_batches: dict[object, int] = {}
         self.survey = Survey(lambda: runtime._policy.counts()[3])
@@ -44,6 +45,12 @@ class Targets:
     def begin_pass(self, in_use: int) -> None:
         self.survey.finish()
         self._most_in_use = max(self._most_in_use, in_use)
+
+    def end_pass(self) -> None:
+        """The program may call `reset_peaks` before the next `update`."""
+        if self.survey.is_open and self._runtime._policy.runs_graphs():
+            excess = self._runtime.stats()["saved_tensors"]["peak_excess_bytes"]
+            self._most_excess = max(self._most_excess, excess)
 
     def note_batch(self, module: object, inputs: Any) -> None:
         """Tells the open scope how its batch compares with the largest so far."""
@@ -73,7 +80,8 @@ class Targets:
                 return self._target
             live = max(saved["peak_live_bytes"], self.survey.most_saved)
             # The tensors of Inductor's CUDA graphs cannot move, so only a leaner cut can help.
-            is_stuck = went_over and saved["peak_excess_bytes"] > (live - room) / 2
+            excess = max(saved["peak_excess_bytes"], self._most_excess)
+            is_stuck = went_over and excess > (live - room) / 2
             if has_limit and has_moved and self._is_near_miss(room, live):
                 room = min(room, live)
             elif not self._is_outdated(self._target, room, live, is_stuck):
