@@ -20,6 +20,7 @@ from test_compiled import (
 )
 
 import ferry
+from ferry._attach import repeats
 
 pytestmark = pytest.mark.no_sim
 # PyTorch's own cut saves about 12 MiB.
@@ -159,3 +160,8 @@ def test_ctrl_c_leaves_no_hooks_behind(device):
         interrupts.run(lambda: job.model(x), moment)
         gradients(job.model)
         assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+def test_inputs_whose_keys_are_tensors_are_compared_by_shape():
+    first, same, longer = (repeats.shapes({torch.rand(n): 1}) for n in (2, 2, 3))
+    assert first == same != longer

@@ -273,7 +273,7 @@ class Attachment:
         self._to_place = None
 
     def _follow_device(self, inputs: Any) -> None:
-        first = structure.first_parameter(self._model)
+        first = next(self._model.parameters(), None)
         device = self._runtime.device
         if device.type == "cpu" or not (first is None or first.is_cpu or first.device == device):
             now = structure.device_of([*self._model.parameters(), *_tree.tensors(inputs)])

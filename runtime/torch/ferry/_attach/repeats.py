@@ -15,15 +15,15 @@ _SLACK_BYTES = 1 << 20
 
 def shapes(value: Any) -> object:
     """Equal for two inputs only if they call for the same tensors."""
-    if value is None or isinstance(value, (int, str)):
-        return value
     if isinstance(value, torch.Tensor):
         return object() if value.is_nested else (value.shape, value.dtype, value.requires_grad)
     if isinstance(value, dict):
-        return tuple(value), tuple(map(shapes, value.values()))
-    if isinstance(value, (tuple, list)):
+        value = tuple(value.items())
+    if isinstance(value, tuple | list):
         return tuple(map(shapes, value))
-    return float if isinstance(value, float) else object()
+    if isinstance(value, float):
+        return float
+    return value if isinstance(value, int | str | None) else object()
 
 
 def moved_bytes(stats: dict[str, Any]) -> int:

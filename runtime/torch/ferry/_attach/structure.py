@@ -26,17 +26,6 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def first_parameter(module: nn.Module) -> torch.Tensor | None:
-    """Every pass asks, and `module.parameters()` is slow to start."""
-    for parameter in module._parameters.values():
-        if parameter is not None:
-            return parameter
-    for child in module._modules.values():
-        if child is not None and (found := first_parameter(child)) is not None:
-            return found
-    return None
-
-
 def _join(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent else child
 
